@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "stagecraft/core/element_type.hpp"
+
+namespace stagecraft {
+
+struct tensor_info {
+  element_type type = element_type::f32;
+  std::vector<std::int64_t> shape;
+};
+
+/// Named, row-major tensors to load weights from. Every member may be called from several threads at once.
+class tensor_source {
+ public:
+  tensor_source() = default;
+  tensor_source(const tensor_source&) = delete;
+  tensor_source& operator=(const tensor_source&) = delete;
+  virtual ~tensor_source() = default;
+
+  /// The names of all tensors, sorted.
+  [[nodiscard]] virtual std::vector<std::string> names() const = 0;
+
+  [[nodiscard]] virtual bool contains(const std::string& name) const = 0;
+
+  /// Throws, naming the tensor, if it is missing or is not stored as an `element_type`.
+  [[nodiscard]] virtual tensor_info info(const std::string& name) const = 0;
+
+  /// Fills `bytes` from the tensor's data, starting `offset_bytes` into it.
+  virtual void read(const std::string& name, std::uint64_t offset_bytes, std::span<std::byte> bytes) const = 0;
+};
+
+}  // namespace stagecraft

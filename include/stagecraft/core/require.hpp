@@ -1,0 +1,23 @@
+#pragma once
+
+#include <fmt/format.h>
+
+#include <utility>
+
+#include "stagecraft/core/error.hpp"
+
+namespace stagecraft {
+
+/// Throws an `error` with a formatted message.
+template <class... Args>
+[[noreturn]] void fail(fmt::format_string<Args...> message, Args&&... args) {
+  throw error(fmt::format(message, std::forward<Args>(args)...));
+}
+
+/// Throws an `error` unless `condition` holds. The message is formatted only on failure.
+template <class... Args>
+void require(bool condition, fmt::format_string<Args...> message, Args&&... args) {
+  if (!condition) fail(message, std::forward<Args>(args)...);
+}
+
+}  // namespace stagecraft
