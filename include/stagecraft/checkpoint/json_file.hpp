@@ -33,7 +33,7 @@ inline void screen_json(std::string_view text, std::string_view origin) {
       --depth;
     } else if (text.substr(i).starts_with("NaN") || text.substr(i).starts_with("Infinity")) {
       fail("{}: line {} has {}, which Python writes but JSON does not allow; replace it with a finite number",
-           origin, std::count(text.data(), text.data() + i, '\n') + 1, character == 'N' ? "NaN" : "Infinity");
+           origin, std::ranges::count(text.substr(0, i), '\n') + 1, character == 'N' ? "NaN" : "Infinity");
     }
   }
 }
