@@ -1,0 +1,43 @@
+#pragma once
+
+#include <array>
+#include <filesystem>
+#include <string>
+#include <utility>
+
+#include "stagecraft/core/require.hpp"
+#include "stagecraft/text/pipeline/json_file.hpp"
+
+namespace stagecraft::detail::tokenizing {
+
+inline constexpr std::array named_token_keys = {"bos_token", "eos_token", "unk_token", "sep_token",
+                                                "pad_token", "cls_token", "mask_token"};
+
+/// An empty object when the file is absent.
+inline json read_optional_object(const std::filesystem::path& file) {
+  if (!is_present(file)) return json::object();
+  return naming_file(file, [&] {
+    json object = json::parse(read_text(file));
+    require(object.is_object(), "expected a JSON object, got {}", object.type_name());
+    return object;
+  });
+}
+
+/// `tokenizer_config.json`. As in transformers, the older `special_tokens_map.json` overrides it unless it
+/// has an `added_tokens_decoder`.
+inline json read_tokenizer_config(const std::filesystem::path& folder) {
+  json config = read_optional_object(folder / "tokenizer_config.json");
+  if (config.contains("added_tokens_decoder")) return config;
+  json named_tokens = read_optional_object(folder / "special_tokens_map.json");
+  for (auto& [key, token] : named_tokens.get_ref<json::object_t&>()) config[key] = std::move(token);
+  return config;
+}
+
+/// A config writes a token as a string or as an object with flags. `key` names it in an error.
+inline const std::string& token_content(const json& token, const char* key) {
+  if (token.is_string()) return token.get_ref<const std::string&>();
+  require(token.is_object(), "\"{}\" should hold a string or an object, got {}", key, token.type_name());
+  return string_at(token, "content");
+}
+
+}  // namespace stagecraft::detail::tokenizing
