@@ -13,10 +13,10 @@
 #include "stagecraft/text/pipeline/added_vocabulary.hpp"
 #include "stagecraft/text/pipeline/byte_level_bpe.hpp"
 #include "stagecraft/text/pipeline/decoder.hpp"
-#include "stagecraft/text/pipeline/json_file.hpp"
 #include "stagecraft/text/pipeline/normalizer.hpp"
 #include "stagecraft/text/pipeline/post_processor.hpp"
 #include "stagecraft/text/pipeline/pre_tokenizer.hpp"
+#include "stagecraft/text/pipeline/settings.hpp"
 #include "stagecraft/text/pipeline/token_finder.hpp"
 #include "stagecraft/text/pipeline/tokenizer_config.hpp"
 #include "stagecraft/text/pipeline/tokenizer_file.hpp"
@@ -32,8 +32,8 @@ class tokenizer {
   static tokenizer from_folder(const std::filesystem::path& folder) {
     namespace parts = detail::tokenizing;
     const auto path = folder / "tokenizer.json";
-    tokenizer result =
-        parts::naming_file(path, [&] { return tokenizer(parts::tokenizer_file_reader::read(path)); });
+    parts::tokenizer_file file = parts::tokenizer_file_reader::read(path);
+    tokenizer result = parts::naming_file(path, [&] { return tokenizer(file); });
     const parts::json config = parts::read_tokenizer_config(folder);
     parts::naming_file(folder / "tokenizer_config.json", [&] { result.configure(config); });
     return result;
@@ -66,7 +66,7 @@ class tokenizer {
   /// Says whether a special token may be read from a spelling, which views the text being encoded.
   using marker_filter = std::function<bool(std::string_view)>;
 
-  explicit tokenizer(detail::tokenizing::tokenizer_file file)
+  explicit tokenizer(detail::tokenizing::tokenizer_file& file)
       : model_(file),
         normalizer_(detail::tokenizing::find(file.settings, "normalizer")),
         pre_tokenizer_(detail::tokenizing::find(file.settings, "pre_tokenizer")),

@@ -9,8 +9,8 @@
 
 #include "stagecraft/core/element_type.hpp"
 #include "stagecraft/core/require.hpp"
-#include "stagecraft/text/pipeline/json_file.hpp"
 #include "stagecraft/text/pipeline/normalizer.hpp"
+#include "stagecraft/text/pipeline/settings.hpp"
 #include "stagecraft/text/pipeline/token_finder.hpp"
 #include "stagecraft/text/pipeline/tokenizer_config.hpp"
 #include "stagecraft/text/pipeline/vocabulary.hpp"
@@ -91,6 +91,7 @@ class added_vocabulary {
     token_id& id = ids_.try_emplace(token.content, model.find(token.content)).first->second;
     if (id == no_token) id = static_cast<token_id>(size_++);
     token.id = id;
+    token.special = token.special || tokens_[id].special;  // A later entry changes any flag but this.
     tokens_[id] = std::move(token);
   }
 

@@ -12,8 +12,8 @@
 #include "stagecraft/core/element_type.hpp"
 #include "stagecraft/core/require.hpp"
 #include "stagecraft/text/pipeline/byte_alphabet.hpp"
-#include "stagecraft/text/pipeline/json_file.hpp"
 #include "stagecraft/text/pipeline/merge_table.hpp"
+#include "stagecraft/text/pipeline/settings.hpp"
 #include "stagecraft/text/pipeline/tokenizer_file.hpp"
 #include "stagecraft/text/pipeline/vocabulary.hpp"
 

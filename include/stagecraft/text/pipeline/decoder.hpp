@@ -6,7 +6,7 @@
 
 #include "stagecraft/core/require.hpp"
 #include "stagecraft/text/pipeline/byte_alphabet.hpp"
-#include "stagecraft/text/pipeline/json_file.hpp"
+#include "stagecraft/text/pipeline/settings.hpp"
 
 namespace stagecraft::detail::tokenizing {
 

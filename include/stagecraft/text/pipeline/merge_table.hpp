@@ -42,7 +42,10 @@ class merge_table {
       const token_id left = id_of(halves[half]);
       const token_id right = id_of(halves[half + 1]);
       slots_[slot_of(left, right)] = {.left = left, .right = right, .rank = rank};
-      results_.push_back(id_of(halves.joined(half, half + 1)));
+      // Training numbers the results in order, which saves most lookups.
+      const std::string_view result = halves.joined(half, half + 1);
+      const token_id guess = results_.empty() ? 0 : results_.back() + 1;
+      results_.push_back(tokens.spelling(guess) == result && !result.empty() ? guess : id_of(result));
     }
   }
 

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "stagecraft/core/require.hpp"
-#include "stagecraft/text/pipeline/json_file.hpp"
 #include "stagecraft/text/pipeline/normal_form.hpp"
+#include "stagecraft/text/pipeline/settings.hpp"
 
 namespace stagecraft::detail::tokenizing {
 

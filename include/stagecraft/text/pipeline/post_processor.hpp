@@ -7,7 +7,7 @@
 
 #include "stagecraft/core/element_type.hpp"
 #include "stagecraft/core/require.hpp"
-#include "stagecraft/text/pipeline/json_file.hpp"
+#include "stagecraft/text/pipeline/settings.hpp"
 #include "stagecraft/text/pipeline/vocabulary.hpp"
 
 namespace stagecraft::detail::tokenizing {

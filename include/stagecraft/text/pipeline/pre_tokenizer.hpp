@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "stagecraft/core/require.hpp"
-#include "stagecraft/text/pipeline/json_file.hpp"
 #include "stagecraft/text/pipeline/regex.hpp"
+#include "stagecraft/text/pipeline/settings.hpp"
 #include "stagecraft/text/utf8.hpp"
 
 namespace stagecraft::detail::tokenizing {

@@ -1,18 +1,19 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
 
 namespace stagecraft::detail::tokenizing {
 
-/// Many short strings in one buffer, where neighbours are adjacent.
+/// Many short strings in one buffer of under 4 GiB, where neighbours are adjacent.
 class string_list {
  public:
   void push_back(std::string_view text) {
     bytes_ += text;
-    ends_.push_back(bytes_.size());
+    ends_.push_back(static_cast<std::uint32_t>(bytes_.size()));
   }
 
   std::size_t size() const { return ends_.size(); }
@@ -27,7 +28,7 @@ class string_list {
 
  private:
   std::string bytes_;
-  std::vector<std::size_t> ends_;
+  std::vector<std::uint32_t> ends_;
 };
 
 }  // namespace stagecraft::detail::tokenizing

@@ -1,12 +1,14 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <filesystem>
 #include <string>
 #include <utility>
 
+#include "stagecraft/checkpoint/json_file.hpp"
 #include "stagecraft/core/require.hpp"
-#include "stagecraft/text/pipeline/json_file.hpp"
+#include "stagecraft/text/pipeline/settings.hpp"
 
 namespace stagecraft::detail::tokenizing {
 
@@ -15,12 +17,8 @@ inline constexpr std::array named_token_keys = {"bos_token", "eos_token", "unk_t
 
 /// An empty object when the file is absent.
 inline json read_optional_object(const std::filesystem::path& file) {
-  if (!is_present(file)) return json::object();
-  return naming_file(file, [&] {
-    json object = json::parse(read_text(file));
-    require(object.is_object(), "expected a JSON object, got {}", object.type_name());
-    return object;
-  });
+  constexpr std::size_t max_bytes = std::size_t{1} << 26U;
+  return is_present(file) ? read_json_object(file, max_bytes) : json::object();
 }
 
 /// `tokenizer_config.json`. As in transformers, the older `special_tokens_map.json` overrides it unless it

@@ -11,7 +11,7 @@
 
 #include "stagecraft/core/element_type.hpp"
 #include "stagecraft/core/require.hpp"
-#include "stagecraft/text/pipeline/json_file.hpp"
+#include "stagecraft/text/pipeline/settings.hpp"
 #include "stagecraft/text/pipeline/string_list.hpp"
 #include "stagecraft/text/pipeline/vocabulary.hpp"
 
@@ -28,11 +28,12 @@ struct tokenizer_file {
 /// Receives nlohmann/json's SAX events. A tree of the whole file takes several times longer to build.
 class tokenizer_file_reader {
  public:
-  /// Call it inside `naming_file`.
   static tokenizer_file read(const std::filesystem::path& path) {
+    const std::string text = read_text(path, max_bytes);
     tokenizer_file file{};
     tokenizer_file_reader reader(file);
-    json::sax_parse(read_text(path), &reader);
+    // Parsing a view shares its lexer's code with the readers of configs.
+    naming_file(path, [&] { json::sax_parse(std::string_view(text), &reader); });
     return file;
   }
 
@@ -95,12 +96,14 @@ class tokenizer_file_reader {
   }
 
   static bool parse_error(std::size_t /*offset*/, const std::string& /*token*/, const std::exception& cause) {
-    fail("not valid JSON: {}", cause.what());
+    const std::string_view message = cause.what();
+    fail("not valid JSON: {:.300}", message.substr(message.find("] ") + 2));
   }
 
  private:
   enum class place : std::uint8_t { settings, vocab, merges, merge_pair };
   static constexpr std::size_t max_depth = 32;
+  static constexpr std::size_t max_bytes = std::size_t{1} << 28U;
 
   explicit tokenizer_file_reader(tokenizer_file& file) : file_(&file) {}
 

@@ -1,14 +1,13 @@
 #pragma once
 
 #include <cstddef>
-#include <exception>
 #include <filesystem>
-#include <fstream>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
 #include <system_error>
 
+#include "stagecraft/checkpoint/input_file.hpp"
 #include "stagecraft/core/require.hpp"
 
 namespace stagecraft::detail::tokenizing {
@@ -22,19 +21,16 @@ auto naming_file(const std::filesystem::path& file, Read read) {
     return read();
   } catch (const error& cause) {
     fail("{}: {}", file.string(), cause.what());
-  } catch (const json::exception& cause) {
-    fail("{}: {}", file.string(), cause.what());
   }
 }
 
-/// The file's bytes after any byte-order mark. Call it inside `naming_file`.
-inline std::string read_text(const std::filesystem::path& file) {
-  std::error_code problem;
-  const auto size = std::filesystem::file_size(file, problem);
-  require(!problem, "{}", problem.message());
-  std::string text(size, '\0');
-  std::ifstream stream(file, std::ios::binary);
-  require(stream.read(text.data(), static_cast<std::streamsize>(size)).good(), "cannot be read");
+/// The file's bytes after any byte-order mark.
+inline std::string read_text(const std::filesystem::path& path, std::size_t max_bytes) {
+  const input_file file(path);
+  reject_git_lfs_pointer(file);
+  require(file.size_bytes() <= max_bytes, "{} has {} bytes; the limit is {}", file.name(), file.size_bytes(),
+          max_bytes);
+  std::string text = file.read_text(0, file.size_bytes());
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
   return text;
 }

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <filesystem>
+#include <nlohmann/json.hpp>
+#include <string_view>
+
+#include "support/files.hpp"
+
+namespace stagecraft::test {
+
+inline const std::filesystem::path text_fixtures = STAGECRAFT_SOURCE_DIR "/tests/text/fixtures";
+inline const std::filesystem::path shared_data = STAGECRAFT_SHARED_DIR "/data";
+
+/// What make_tokenizer_fixtures.py wrote.
+inline const nlohmann::json& tokenizer_fixture() {
+  static const auto fixture = nlohmann::json::parse(read_file(text_fixtures / "tokenizers.json"));
+  return fixture;
+}
+
+/// A temporary folder holding the fixture's `tokenizer.json` under a JSON merge patch.
+class tokenizer_folder : public temporary_folder {
+ public:
+  explicit tokenizer_folder(const nlohmann::json& patch = nlohmann::json::object()) {
+    nlohmann::json file = tokenizer_fixture()["base"];
+    file.merge_patch(patch);
+    write("tokenizer.json", file.dump(1));
+  }
+
+  void write(std::string_view name, std::string_view contents) const { write_file(path() / name, contents); }
+};
+
+}  // namespace stagecraft::test
