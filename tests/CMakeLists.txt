@@ -1,0 +1,115 @@
+find_package(GTest CONFIG REQUIRED)
+find_package(rapidcheck CONFIG REQUIRED)
+include(GoogleTest)
+
+cmake_path(GET PROJECT_SOURCE_DIR PARENT_PATH parent_folder)
+
+add_library(stagecraft_test_support OBJECT support/seed_properties.cpp)
+target_include_directories(stagecraft_test_support PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
+target_compile_definitions(stagecraft_test_support PUBLIC
+  STAGECRAFT_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
+  STAGECRAFT_SHARED_DIR="${parent_folder}/shared")
+target_link_libraries(stagecraft_test_support PUBLIC
+  stagecraft::stagecraft stagecraft_warnings GTest::gmock GTest::gtest_main rapidcheck)
+
+# Puts a test that this build cannot run among the skips that CTest lists at the end.
+function(add_skipped_test name)
+  add_test(NAME "${name}" COMMAND "${CMAKE_COMMAND}" -E echo "skipped: this build has no CUDA")
+  set_tests_properties("${name}" PROPERTIES SKIP_REGULAR_EXPRESSION "skipped")
+endfunction()
+
+# The *_test.cpp and *_test.cu files under FOLDER become the program test_FOLDER.
+function(add_test_folder folder)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" "${folder}/*_test.cpp")
+  file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" "${folder}/*_test.cu")
+  foreach(source IN LISTS cuda_sources)
+    if(STAGECRAFT_CUDA)
+      list(APPEND sources "${source}")
+    else()
+      add_skipped_test("${source}")
+    endif()
+  endforeach()
+  if(NOT sources)
+    return()
+  endif()
+
+  set(target test_${folder})
+  add_executable(${target} ${sources})
+  target_link_libraries(${target} PRIVATE stagecraft_test_support)
+  if(folder MATCHES "^(models|engine|api|cli)$")
+    target_link_libraries(${target} PRIVATE stagecraft_catalogue)
+  endif()
+  if(folder MATCHES "^(hub|api|cli)$")
+    target_link_libraries(${target} PRIVATE stagecraft::hub)
+  endif()
+  if(folder STREQUAL "cli")
+    target_compile_definitions(${target} PRIVATE STAGECRAFT_CLI="$<TARGET_FILE:stagecraft_cli>")
+    add_dependencies(${target} stagecraft_cli)
+  endif()
+  gtest_discover_tests(${target} TEST_PREFIX "${folder}." NO_PRETTY_VALUES NO_PRETTY_TYPES
+    DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 900)
+endfunction()
+
+file(GLOB entries CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *)
+foreach(entry IN LISTS entries)
+  if(IS_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}/${entry}")
+    add_test_folder("${entry}")
+  endif()
+endforeach()
+
+add_test(NAME layout
+  COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}" -P "${CMAKE_CURRENT_SOURCE_DIR}/support/layout.cmake")
+
+# The tests below call the compilers themselves, with the flags that a user of the library would get. The
+# flags go through a file for each language, since add_test cannot evaluate $<COMPILE_LANGUAGE>.
+add_library(stagecraft_flags_probe OBJECT EXCLUDE_FROM_ALL support/seed_properties.cpp)
+target_link_libraries(stagecraft_flags_probe PRIVATE stagecraft::hub)
+set(includes "$<TARGET_PROPERTY:stagecraft_flags_probe,INCLUDE_DIRECTORIES>")
+set(definitions "$<TARGET_PROPERTY:stagecraft_flags_probe,COMPILE_DEFINITIONS>")
+set(options "$<TARGET_PROPERTY:stagecraft_flags_probe,COMPILE_OPTIONS>")
+file(GENERATE OUTPUT "flags_$<COMPILE_LANGUAGE>.txt" CONTENT "-std=c++20
+-I\"$<JOIN:$<REMOVE_DUPLICATES:${includes}>,\"\n-I\">\"
+$<$<BOOL:${definitions}>:-D$<JOIN:${definitions},\n-D>>
+$<JOIN:${options},\n>
+" TARGET stagecraft_flags_probe)
+
+# Neither command generates code, and neither quotes source lines, which could match an expected text.
+set(check_with_CXX "${CMAKE_CXX_COMPILER}" "@${CMAKE_CURRENT_BINARY_DIR}/flags_CXX.txt" -x c++ -fsyntax-only)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  list(APPEND check_with_CXX -fno-diagnostics-show-caret)
+else()
+  list(APPEND check_with_CXX -fno-caret-diagnostics)
+endif()
+set(check_with_CUDA "${CMAKE_CUDA_COMPILER}" --options-file "${CMAKE_CURRENT_BINARY_DIR}/flags_CUDA.txt"
+  -x cu -arch=sm_90a --ptx -fdevice-syntax-only --brief-diagnostics=true
+  -o "${CMAKE_CURRENT_BINARY_DIR}/discarded.ptx")
+
+file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/include"
+  "${PROJECT_SOURCE_DIR}/include/*.hpp" "${PROJECT_SOURCE_DIR}/include/*.cuh")
+foreach(header IN LISTS headers)
+  set(language CXX)
+  if(header MATCHES "\\.cuh$")
+    set(language CUDA)
+  endif()
+  if(NOT STAGECRAFT_CUDA AND header MATCHES "\\.cuh$|/kernels/cuda/")
+    add_skipped_test("compiles_alone.${header}")
+  else()
+    set(source "${CMAKE_CURRENT_BINARY_DIR}/alone/${header}.cpp")
+    file(CONFIGURE OUTPUT "${source}" CONTENT "#include \"${header}\"\n")
+    add_test(NAME "compiles_alone.${header}" COMMAND ${check_with_${language}} "${source}")
+  endif()
+endforeach()
+
+file(GLOB must_fail_sources CONFIGURE_DEPENDS */must_fail/*.cpp)
+foreach(source IN LISTS must_fail_sources)
+  cmake_path(GET source STEM stem)
+  foreach(language CXX CUDA)
+    string(TOLOWER "must_fail.${stem}.${language}" name)
+    if(language STREQUAL "CUDA" AND NOT STAGECRAFT_CUDA)
+      add_skipped_test("${name}")
+    else()
+      add_test(NAME "${name}" COMMAND "${CMAKE_COMMAND}" "-DCOMPILE=${check_with_${language}}"
+        "-DSOURCE=${source}" -P "${CMAKE_CURRENT_SOURCE_DIR}/support/must_fail.cmake")
+    endif()
+  endforeach()
+endforeach()
