@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "stagecraft/core/observer.hpp"
+
+namespace stagecraft {
+
+/// How much of a model to fetch. Each choice includes those before it.
+enum class hub_files : std::uint8_t {
+  config,     ///< config.json
+  tokenizer,  ///< tokenizer.json, and tokenizer_config.json and chat_template.jinja if they exist
+  all,        ///< the safetensors weights, and generation_config.json if it exists
+};
+
+struct download_options {
+  std::string revision = "main";  ///< A branch, a tag or a commit hash.
+  hub_files files = hub_files::all;
+  observer events = {};
+};
+
+}  // namespace stagecraft
