@@ -276,7 +276,7 @@ TEST_F(hub, a_checksum_serves_where_no_size_is_given) {
 TEST_F(hub, refuses_contents_that_are_not_what_was_announced) {
   tamper_with_storage([](server_reply& reply) { reply.body[5] = 'b'; });
   EXPECT_THAT(downloading(), fails_with("model.safetensors does not match its checksum"));
-  tamper_with_storage([](server_reply& reply) { reply.body += "a"; });
+  tamper_with_storage([](server_reply& reply) { reply.body += 'a'; });
   EXPECT_THAT(downloading(), fails_with("longer than the 1000000 bytes"));
   tamper_with_storage([](server_reply& reply) { reply = {.body = "aaa"}; });
   EXPECT_THAT(downloading(), fails_with("ends after 3 of 1000000 bytes"));
