@@ -1,6 +1,12 @@
 #pragma once
 
+// Under nvcc, fmt 9 turns constexpr off while its C++20 code still needs it. Include fmt through this header.
+#if defined(__NVCC__) && !defined(FMT_USE_CONSTEXPR)
+#define FMT_USE_CONSTEXPR 1
+#endif
+
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <utility>
 

@@ -1,0 +1,73 @@
+#pragma once
+
+#include "stagecraft/core/element_type.hpp"
+#include "stagecraft/core/host_device.hpp"
+#include "stagecraft/core/sampling.hpp"
+#include "stagecraft/core/tensor.hpp"
+
+namespace stagecraft {
+
+inline constexpr token_id no_token = -1;
+
+/// Stands, among a batch's ids, for the token that output `row` of the step before it samples. With it the
+/// host can queue a step without waiting for the last.
+STAGECRAFT_HOST_DEVICE constexpr token_id sampled_at(int row) { return -1 - row; }
+
+/// A token whose successor is predicted.
+struct output_request {
+  sampling_settings sampling;
+  int token = 0;               ///< Its index in the batch.
+  token_id target = no_token;  ///< A successor whose log-probability is wanted.
+};
+
+struct output_result {
+  token_id token = no_token;  ///< `no_token` if a logit was NaN or none was above minus infinity.
+  float target_logprob = 0;
+};
+
+/// The most that one step, and the cache, may hold.
+struct batch_limits {
+  int tokens = 0;
+  int sequences = 0;
+  int outputs = 0;
+  int pages = 0;
+  int page_tokens = 0;
+};
+
+/// What the host knows of a batch, and picks kernels and grids by.
+struct batch_shape {
+  int tokens = 0;
+  int sequences = 0;
+  int outputs = 0;
+  int longest_chunk = 0;    ///< The most new tokens of one sequence.
+  int longest_context = 0;  ///< A hint for dividing work; results do not depend on it.
+  bool has_targets = false;
+
+  [[nodiscard]] int rows_of(const tensor& values) const { return values.rows == row_kind::tokens ? tokens : outputs; }
+};
+
+/// A ragged batch: runs of new tokens from several sequences, end to end. The arrays are in the back end's
+/// memory, and all but the last two stay unchanged through a step.
+struct batch_view : batch_shape {
+  const output_request* requests = nullptr;  ///< [outputs]
+  const token_id* ids = nullptr;             ///< [tokens]
+  const int* positions = nullptr;            ///< [tokens]
+  const int* sequence_of = nullptr;          ///< [tokens]
+  const int* first_token = nullptr;          ///< [sequences + 1]
+  const int* first_page = nullptr;           ///< [sequences], where each page table starts in `pages`
+  const int* pages = nullptr;
+  token_id* sampled = nullptr;       ///< Read at the start of a step, and rewritten at its end.
+  output_result* results = nullptr;  ///< [outputs], readable by the host
+
+  [[nodiscard]] STAGECRAFT_HOST_DEVICE token_id id(int token) const {
+    return ids[token] >= 0 ? ids[token] : sampled[sampled_at(ids[token])];
+  }
+  [[nodiscard]] STAGECRAFT_HOST_DEVICE const int* pages_of(int sequence) const { return pages + first_page[sequence]; }
+
+  STAGECRAFT_HOST_DEVICE void publish(int output, token_id token) const {
+    sampled[output] = token == no_token ? 0 : token;  // A step that is already queued looks this id up.
+    results[output].token = token;
+  }
+};
+
+}  // namespace stagecraft

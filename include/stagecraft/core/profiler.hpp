@@ -1,0 +1,36 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace stagecraft {
+
+/// Receives nested, named ranges of work.
+class profiler {
+ public:
+  profiler() = default;
+  profiler(const profiler&) = delete;
+  profiler& operator=(const profiler&) = delete;
+  virtual ~profiler() = default;
+
+  virtual void push(const std::string& name) = 0;
+  virtual void pop() noexcept = 0;
+};
+
+/// One range, named `prefix` + `name`, open for the life of this object. Does nothing without a profiler.
+class profile_range {
+ public:
+  profile_range(profiler* target, std::string_view prefix, std::string_view name) : target_(target) {
+    if (target_ != nullptr) target_->push(std::string(prefix).append(name));
+  }
+  profile_range(const profile_range&) = delete;
+  profile_range& operator=(const profile_range&) = delete;
+  ~profile_range() {
+    if (target_ != nullptr) target_->pop();
+  }
+
+ private:
+  profiler* target_;
+};
+
+}  // namespace stagecraft

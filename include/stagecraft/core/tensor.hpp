@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+
+#include "stagecraft/core/element_type.hpp"
+#include "stagecraft/core/host_device.hpp"
+
+namespace stagecraft {
+
+/// What a tensor has a row for: each token of the batch, or each token whose successor is predicted.
+enum class row_kind : std::uint8_t { tokens, outputs };
+
+/// A dense, row-major view of activations. The batch gives the number of rows.
+struct tensor {
+  void* data = nullptr;
+  int width = 0;
+  element_type type = element_type::f32;
+  row_kind rows = row_kind::tokens;
+  int buffer = -1;  ///< Its place in the memory plan.
+
+  template <class T>
+  [[nodiscard]] STAGECRAFT_HOST_DEVICE T* row(int index) const {
+    return static_cast<T*>(data) + (static_cast<std::int64_t>(index) * width);
+  }
+};
+
+/// Stands for the ids that enter or leave a step. They live in the batch, not in the arena.
+struct token_ids {};
+
+}  // namespace stagecraft

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "stagecraft/core/element_type.hpp"
+
+namespace stagecraft {
+
+/// A place in a checkpoint's tree of names: `w["model.layers"][3]["mlp"]`. Nothing is read until load.
+class weights {
+ public:
+  weights() = default;
+
+  [[nodiscard]] weights operator[](std::string_view child) const {
+    return weights(path_.empty() ? std::string(child) : path_ + "." + std::string(child));
+  }
+  [[nodiscard]] weights operator[](int index) const { return (*this)[std::to_string(index)]; }
+  [[nodiscard]] const std::string& name() const { return path_; }
+
+ private:
+  explicit weights(std::string path) : path_(std::move(path)) {}
+
+  std::string path_;
+};
+
+enum class weight_layout : std::uint8_t {
+  vector,
+  matrix,
+  paired_matrix,  ///< Row `i` of each half lies beside row `i` of the other.
+};
+
+/// One tensor of a checkpoint, and the number of rows that it must have.
+struct weight_part {
+  std::string name;
+  int rows = 0;
+
+  friend auto operator<=>(const weight_part&, const weight_part&) = default;
+};
+
+/// Tensors of a checkpoint to be stacked, by rows, into one weight.
+struct weight_request {
+  std::vector<weight_part> parts;
+  int columns = 1;
+  weight_layout layout = weight_layout::vector;
+  bool transposed = false;  ///< The checkpoint holds [columns, rows].
+
+  [[nodiscard]] int rows() const {
+    int total = 0;
+    for (const weight_part& part : parts) total += part.rows;
+    return total;
+  }
+
+  /// The shape that a part has in the checkpoint.
+  [[nodiscard]] std::vector<std::int64_t> stored_shape(const weight_part& part) const {
+    if (layout == weight_layout::vector) return {part.rows};
+    return {transposed ? columns : part.rows, transposed ? part.rows : columns};
+  }
+
+  friend auto operator<=>(const weight_request&, const weight_request&) = default;
+};
+
+/// A loaded weight, in its back end's layout and element type.
+struct weight_view {
+  void* data = nullptr;
+  int rows = 0;
+  int columns = 0;
+  weight_layout layout = weight_layout::vector;
+};
+
+/// Whole rows of a checkpoint's tensor, on their way into a weight. If `transposed`, they are its columns.
+struct weight_piece {
+  weight_view target;
+  int first_row = 0;
+  int first_column = 0;
+  int lines = 0;
+  int line_length = 0;
+  bool transposed = false;
+  element_type type = element_type::f32;
+};
+
+}  // namespace stagecraft
