@@ -1,6 +1,5 @@
 #pragma once
 
-#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <fmt/ranges.h>
 #include <openssl/evp.h>
 
 #include <algorithm>
