@@ -63,7 +63,7 @@ add_test(NAME layout
 # The tests below call the compilers themselves, with the flags that a user of the library would get. The
 # flags go through a file for each language, since add_test cannot evaluate $<COMPILE_LANGUAGE>.
 add_library(stagecraft_flags_probe OBJECT EXCLUDE_FROM_ALL support/seed_properties.cpp)
-target_link_libraries(stagecraft_flags_probe PRIVATE stagecraft::hub)
+target_link_libraries(stagecraft_flags_probe PRIVATE stagecraft::stagecraft stagecraft::hub)
 set(includes "$<TARGET_PROPERTY:stagecraft_flags_probe,INCLUDE_DIRECTORIES>")
 set(definitions "$<TARGET_PROPERTY:stagecraft_flags_probe,COMPILE_DEFINITIONS>")
 set(options "$<TARGET_PROPERTY:stagecraft_flags_probe,COMPILE_OPTIONS>")
