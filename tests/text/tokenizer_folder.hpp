@@ -2,8 +2,11 @@
 
 #include <filesystem>
 #include <nlohmann/json.hpp>
+#include <string>
 #include <string_view>
 
+#include "stagecraft/core/require.hpp"
+#include "stagecraft/text/tokenizer.hpp"
 #include "support/files.hpp"
 
 namespace stagecraft::test {
@@ -28,5 +31,16 @@ class tokenizer_folder : public temporary_folder {
 
   void write(std::string_view name, std::string_view contents) const { write_file(path() / name, contents); }
 };
+
+/// The tokenizer of one of the fixture's pipelines.
+inline tokenizer pipeline_named(std::string_view name) {
+  for (const nlohmann::json& pipeline : tokenizer_fixture()["pipelines"]) {
+    if (pipeline["name"].get<std::string>() != name) continue;
+    const tokenizer_folder folder(pipeline["patch"]);
+    folder.write("tokenizer_config.json", pipeline["config"].dump());
+    return tokenizer::from_folder(folder.path());
+  }
+  fail("the fixture has no pipeline named {}", name);
+}
 
 }  // namespace stagecraft::test

@@ -25,16 +25,6 @@ namespace {
 using nlohmann::json;
 using id_list = std::vector<token_id>;
 
-tokenizer pipeline_named(std::string_view name) {
-  for (const json& pipeline : tokenizer_fixture()["pipelines"]) {
-    if (pipeline["name"].get<std::string>() != name) continue;
-    const tokenizer_folder folder(pipeline["patch"]);
-    folder.write("tokenizer_config.json", pipeline["config"].dump());
-    return tokenizer::from_folder(folder.path());
-  }
-  fail("the fixture has no pipeline named {}", name);
-}
-
 auto loading(const tokenizer_folder& folder) {
   return [&folder] { tokenizer::from_folder(folder.path()); };
 }
