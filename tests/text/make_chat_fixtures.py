@@ -93,10 +93,10 @@ SNIPPETS = [
     "{% macro down(n, mark='-') %}{{ n }}{{ mark }}{{ late }}{% if n %}{{ down(n - 1, mark=mark ~ '+') }}"
     "{% endif %}{% endmacro %}{% set late = '.' %}{{ down(2) }}{{ down(0, missing) | length }}",
     # Methods.
-    r""
-    r"{{ [' a\x1c'.strip(), 'xxaxy'.lstrip('x'), 'xxaxy'.rstrip('yx'), 'a,b,,c'.split(','), ''.split(',')] }}",
-    ""
-    "{{ [' a  b c '.split(), ' a  b c '.split(none, 1), 'a,b,c'.split(',', 1), 'aaa'.replace('a', 'bb', 2)] }}",
+    r"{{ [' a\x1c'.strip(), 'xxaxy'.lstrip('x'), 'xxaxy'.rstrip('yx'), "
+    "'a,b,,c'.split(','), ''.split(',')] }}",
+    "{{ [' a  b c '.split(), ' a  b c '.split(none, 1), "
+    "'a,b,c'.split(',', 1), 'aaa'.replace('a', 'bb', 2)] }}",
     "{{ 'abc'.startswith(('x', 'ab')) }} {{ 'abc'.endswith('bc') }} "
     "{{ 'a'.endswith('ba') }} {{ '-'.join('ab') }}",
     "{{ 'éA b'.upper() }} {{ 'ÉA b'.lower() }} {{ 'éA b'.capitalize() }} {{ 'éA b_c'.title() }}",
