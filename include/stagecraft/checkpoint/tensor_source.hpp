@@ -32,7 +32,8 @@ class tensor_source {
   [[nodiscard]] virtual tensor_info info(const std::string& name) const = 0;
 
   /// Fills `bytes` from the tensor's data, starting `offset_bytes` into it.
-  virtual void read(const std::string& name, std::uint64_t offset_bytes, std::span<std::byte> bytes) const = 0;
+  virtual void read(const std::string& name, std::uint64_t offset_bytes,
+                    std::span<std::byte> bytes) const = 0;
 };
 
 }  // namespace stagecraft

@@ -90,7 +90,7 @@ class analysis {
 
   [[nodiscard]] constexpr bool is_one_block() const {
     int depth = 0;
-    for (std::size_t i = 0; i < Entries; ++i) {
+    for (std::size_t i = 0; i != Entries; ++i) {
       depth += static_cast<int>(list_.entries[i].kind == entry_kind::open);
       if (depth == 0) return false;
       depth -= static_cast<int>(list_.entries[i].kind == entry_kind::close);

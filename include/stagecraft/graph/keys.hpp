@@ -17,17 +17,20 @@ struct key {
 };
 
 /// A value with the name of a key: `"x"_key = 3`.
-template <fixed_string Name, class T>
+template <class Key, class T>
 struct named_value {
   T value;
 };
 
-/// Names a key in an expression: `"x"_key`, or `key_name<Name>{}` in a template.
+/// Names a key in an expression: `"x"_key`, or `key_name<Name>{}` in a template. Functions take it
+/// as a whole type, because nvcc cannot deduce a string template argument.
 template <fixed_string Name>
 struct key_name {
+  static constexpr auto name = Name;
+
   template <class T>
   // NOLINTNEXTLINE(misc-unconventional-assign-operator): spells a keyword argument
-  constexpr named_value<Name, std::decay_t<T>> operator=(T&& value) const {
+  constexpr named_value<key_name, std::decay_t<T>> operator=(T&& value) const {
     return {std::forward<T>(value)};
   }
 };
@@ -45,22 +48,22 @@ template <class... Named>
 struct values : Named... {
   constexpr explicit values(Named... named) : Named(std::move(named))... {}
 
-  template <fixed_string Name>
-  constexpr auto& operator[](key_name<Name> /*name*/) {
-    return select<Name>(*this).value;
+  template <class Key>
+  constexpr auto& operator[](Key /*name*/) {
+    return select<Key>(*this).value;
   }
-  template <fixed_string Name>
-  constexpr const auto& operator[](key_name<Name> /*name*/) const {
-    return select<Name>(*this).value;
+  template <class Key>
+  constexpr const auto& operator[](Key /*name*/) const {
+    return select<Key>(*this).value;
   }
 
  private:
-  template <fixed_string Name, class T>
-  static constexpr named_value<Name, T>& select(named_value<Name, T>& named) {
+  template <class Key, class T>
+  static constexpr named_value<Key, T>& select(named_value<Key, T>& named) {
     return named;
   }
-  template <fixed_string Name, class T>
-  static constexpr const named_value<Name, T>& select(const named_value<Name, T>& named) {
+  template <class Key, class T>
+  static constexpr const named_value<Key, T>& select(const named_value<Key, T>& named) {
     return named;
   }
 };

@@ -66,11 +66,11 @@ template <class Block>
 using block_outputs = typename type_at<count(entries<Block>{}) - 1, entries<Block>>::uses;
 
 template <class Outer, class Inner>
-struct paired_links;
-template <fixed_string... Outer, fixed_string... Inner>
-struct paired_links<type_list<link<Outer, Outer>...>, type_list<link<Inner, Inner>...>> {
-  using type = type_list<link<Outer, Inner>...>;
+struct renamed_link : Outer {
+  static constexpr auto inner_name = Inner::name;
 };
+template <class... Outer, class... Inner>
+type_list<renamed_link<Outer, Inner>...> rename(type_list<Outer...>, type_list<Inner...>);
 
 template <class In, class Out, class Body>
 struct repeat_node {
@@ -78,7 +78,7 @@ struct repeat_node {
 };
 template <class In, class Out, class Body>
 struct entries_of<repeat_node<In, Out, Body>> {
-  using links = typename paired_links<typename In::links, block_inputs<Body>>::type;
+  using links = decltype(rename(typename In::links{}, block_inputs<Body>{}));
   using type = concat<type_list<marker<entry_kind::begin_repeat, "repeat", links, count(typename Out::links{})>>,
                       entries<Body>,
                       type_list<marker<entry_kind::feed, "repeat", block_outputs<Body>>,

@@ -25,10 +25,8 @@ enum class entry_kind : std::uint8_t {
 };
 
 /// A key that crosses the edge of a block. Its type follows from the operations that use it.
-template <fixed_string Name, fixed_string InnerName = Name>
-struct link : key_use<access::read, Name, void> {
-  static constexpr auto inner_name = InnerName;
-};
+template <fixed_string Name>
+struct link : key_use<access::read, Name, void> {};
 
 /// An entry that is not an operation. `Outputs` is the number of values that a repeat or choice gives.
 template <entry_kind Kind, fixed_string Name, class Links = type_list<>, int Outputs = 0>

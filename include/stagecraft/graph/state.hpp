@@ -20,63 +20,63 @@ namespace detail {
 }
 
 /// The single-assignment rules, over cells that are held (`state`) or borrowed (`state_view`).
-template <fixed_string Owner, template <class> class Cell, class... Uses>
+template <class Owner, template <class> class Cell, class... Uses>
 class basic_state {
  public:
   basic_state() = default;
   explicit basic_state(boost::hana::basic_tuple<Cell<typename Uses::type>...> cells) : cells_(cells) {}
 
   /// Makes a key live. Throws if it is live already.
-  template <fixed_string Name, class Value>
-  void set(key_name<Name> name, Value&& value) {
+  template <class Key, class Value>
+  void set(Key name, Value&& value) {
     expect_free(name);
-    cell<Name, access::write>().emplace(std::forward<Value>(value));
+    cell<Key::name, access::write>().emplace(std::forward<Value>(value));
   }
 
   /// Sets several keys. Throws, and sets none, if one is live.
-  template <fixed_string... Names, class... Ts>
-  void update(named_value<Names, Ts>... named) {
-    (expect_free(key_name<Names>{}), ...);
-    (set(key_name<Names>{}, std::move(named.value)), ...);
+  template <class... Keys, class... Ts>
+  void update(named_value<Keys, Ts>... named) {
+    (expect_free(Keys{}), ...);
+    (set(Keys{}, std::move(named.value)), ...);
   }
 
   /// The value of a key, or null if it is not live.
-  template <fixed_string Name>
-  [[nodiscard]] const auto* get(key_name<Name> /*name*/) const {
-    const auto& found = contents(boost::hana::at_c<find<Name, access::read>()>(cells_));
+  template <class Key>
+  [[nodiscard]] const auto* get(Key /*name*/) const {
+    const auto& found = contents(boost::hana::at_c<find<Key::name, access::read>()>(cells_));
     return found ? &*found : nullptr;
   }
 
   /// The value of a key. Throws if it is not live.
-  template <fixed_string Name>
-  const auto& operator[](key_name<Name> name) const {
+  template <class Key>
+  const auto& operator[](Key name) const {
     const auto* value = get(name);
-    if (value == nullptr) fail_on_key(Owner.view(), Name.view(), "is missing");
+    if (value == nullptr) fail_on_key(Owner::name.view(), Key::name.view(), "is missing");
     return *value;
   }
 
   /// Moves a value out and frees its key. Throws if it is not live.
-  template <fixed_string Name>
-  auto pop(key_name<Name> /*name*/) {
-    auto& found = cell<Name, access::consume>();
-    if (!found) fail_on_key(Owner.view(), Name.view(), "is missing");
+  template <class Key>
+  auto pop(Key /*name*/) {
+    auto& found = cell<Key::name, access::consume>();
+    if (!found) fail_on_key(Owner::name.view(), Key::name.view(), "is missing");
     auto value = std::move(*found);
     found.reset();
     return value;
   }
 
   /// Destroys a value and frees its key. Throws if it is not live.
-  template <fixed_string Name>
-  void erase(key_name<Name> name) {
+  template <class Key>
+  void erase(Key name) {
     pop(name);
   }
 
   /// Frees every key. Throws, and frees none, unless the live keys are exactly `expected`.
-  template <fixed_string... Expected>
-  void clear(key_name<Expected>... expected) {
+  template <class... Expected>
+  void clear(Expected... expected) {
     (static_cast<void>((*this)[expected]), ...);
     const auto check = [](std::string_view name, bool live) {
-      if (live && ((name != Expected.view()) && ...)) fail_on_key(Owner.view(), name, "is left over");
+      if (live && ((name != Expected::name.view()) && ...)) fail_on_key(Owner::name.view(), name, "is left over");
     };
     (check(Uses::name.view(), cell<Uses::name, access::consume>().has_value()), ...);
     (cell<Uses::name, access::consume>().reset(), ...);
@@ -98,7 +98,7 @@ class basic_state {
   static constexpr auto find() {
     constexpr std::size_t index = index_of(Name.view(), Wanted);
     if constexpr (index == sizeof...(Uses)) {
-      static_cast<void>(sizeof(*faults::select<fault_kind::undeclared, Name, Owner>()));
+      static_cast<void>(sizeof(*faults::select<fault_kind::undeclared, Name, Owner::name>()));
     }
     return index < sizeof...(Uses) ? index : 0;
   }
@@ -117,9 +117,9 @@ class basic_state {
     return contents(boost::hana::at_c<find<Name, Wanted>()>(cells_));
   }
 
-  template <fixed_string Name>
-  void expect_free(key_name<Name> /*name*/) {
-    if (cell<Name, access::write>()) fail_on_key(Owner.view(), Name.view(), "is written twice");
+  template <class Key>
+  void expect_free(Key /*name*/) {
+    if (cell<Key::name, access::write>()) fail_on_key(Owner::name.view(), Key::name.view(), "is written twice");
   }
 
   boost::hana::basic_tuple<Cell<typename Uses::type>...> cells_;
@@ -128,18 +128,18 @@ class basic_state {
 template <class T>
 using borrowed_cell = std::optional<T>*;
 
-template <fixed_string Owner, class... Uses>
-basic_state<Owner, borrowed_cell, Uses...> view_over(type_list<Uses...>);
+template <class Op, class... Uses>
+basic_state<Op, borrowed_cell, Uses...> view_over(type_list<Uses...>);
 
 }  // namespace detail
 
 /// A typed, single-assignment store: `state<key<"x", int>, key<"y", std::string>>`.
 template <class... Keys>
-using state = detail::basic_state<"state", std::optional,
+using state = detail::basic_state<key_name<"state">, std::optional,
                                   detail::key_use<detail::access::any, Keys::name, typename Keys::type>...>;
 
 /// The state as `Op` sees it: only the keys it declares, and only in the way it declares them.
 template <class Op>
-using state_view = decltype(detail::view_over<Op::name>(typename Op::uses{}));
+using state_view = decltype(detail::view_over<Op>(typename Op::uses{}));
 
 }  // namespace stagecraft

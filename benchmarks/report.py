@@ -1,0 +1,79 @@
+"""Times stagecraft through its program, beside a peer. Run it through run.sh."""
+
+import argparse
+import json
+import os
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch_peers
+from startup import measure_startup
+
+PROGRAM = Path(os.environ["STAGECRAFT_BIN"]) / "stagecraft"
+# Batch-1 decode, as a multiple of compiled PyTorch's speed.
+GPU_TARGETS = {"smollm2-135m": 1.5, "qwen3-0.6b": 1.35, "llama-3.2-1b": 1.12, "llama-3.1-8b": 1.03}
+CPU_SHAPES = ["smollm2-135m", "qwen3-0.6b"]
+
+
+def stagecraft(command: str, shape: str, *flags: str) -> dict[str, Any]:
+    output = subprocess.run([PROGRAM, command, "--shape", shape, "--json", *flags], check=True, stdout=subprocess.PIPE)
+    return dict(json.loads(output.stdout))
+
+
+def streamed_elements(outline: dict[str, Any]) -> int:
+    """The weights that one decode step must read: all but an embedding table that is not the head too."""
+    settings = outline["config"]
+    table = 0 if settings["tie_word_embeddings"] else settings["vocab_size"] * settings["hidden_size"]
+    return int(outline["memory"]["weight_bytes"] // 2 - table)
+
+
+def row(name: str, ours_ms: float, peer_ms: float, limit_ms: float) -> str:
+    return f"{name:<22} ours {ours_ms:7.3f} ms  peer {peer_ms:7.3f} ms  {peer_ms / ours_ms:5.2f}x  limit {limit_ms:7.3f} ms"
+
+
+def gpu_rows(wanted: str) -> Iterator[str]:
+    bandwidth = torch_peers.read_bytes_per_second("cuda")
+    yield f"{torch.cuda.get_device_name()}, {bandwidth / 1e9:.0f} GB/s; the peer is compiled PyTorch {torch.__version__}"
+    for shape, target in GPU_TARGETS.items():
+        if wanted not in (name := f"decode {shape}"):
+            continue
+        outline = stagecraft("inspect", shape)
+        peer_ms = torch_peers.compiled_step_ms(outline["config"], batch=1, tokens=1, context=256)
+        torch.cuda.empty_cache()
+        ours = stagecraft("bench", shape, "--backend", "cuda", "--prompt-tokens", "128", "--max-tokens", "128")
+        whole = peer_ms * ours["output_tokens_per_s"] / 1e3
+        figures = row(name, 1e3 / ours["decode_tokens_per_s"], peer_ms, 2e3 * streamed_elements(outline) / bandwidth)
+        yield f"{figures}  target {target}x; with the prompt's time too {whole:.2f}x"
+    if wanted in "startup llama-3.2-1b":
+        yield measure_startup(PROGRAM, stagecraft("inspect", "llama-3.2-1b"))
+
+
+def cpu_rows(wanted: str) -> Iterator[str]:
+    bandwidth = torch_peers.read_bytes_per_second("cpu")
+    threads = torch.get_num_threads()
+    yield f"{threads} threads, {bandwidth / 1e9:.0f} GB/s; the peer is transformers on PyTorch; both in float32"
+    for shape in CPU_SHAPES:
+        if wanted not in (name := f"decode {shape}"):
+            continue
+        outline = stagecraft("inspect", shape)
+        peer_ms = torch_peers.transformers_token_ms(outline["family"], outline["config"], 32, 32)
+        sizes = ["--prompt-tokens", "32", "--max-tokens", "32", "--runs", "3"]
+        ours = stagecraft("bench", shape, "--backend", "cpu", "--threads", str(threads), *sizes)
+        yield row(name, 1e3 / ours["decode_tokens_per_s"], peer_ms, 4e3 * streamed_elements(outline) / bandwidth)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="benchmarks/run.sh")
+    parser.add_argument("part", choices=["gpu", "cpu"])
+    parser.add_argument("filter", nargs="?", default="")
+    arguments = parser.parse_args()
+    with torch.no_grad():
+        for line in (gpu_rows if arguments.part == "gpu" else cpu_rows)(arguments.filter):
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

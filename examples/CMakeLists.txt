@@ -1,0 +1,16 @@
+find_package(CLI11 CONFIG REQUIRED)
+
+add_executable(stagecraft_cli cli/main.cpp)
+set_target_properties(stagecraft_cli PROPERTIES OUTPUT_NAME stagecraft)
+target_link_libraries(stagecraft_cli PRIVATE stagecraft_catalogue stagecraft::stagecraft stagecraft_warnings CLI11::CLI11)
+
+if(STAGECRAFT_TESTS)
+  add_executable(example_generate generate.cpp)
+  target_link_libraries(example_generate PRIVATE stagecraft_catalogue stagecraft::stagecraft stagecraft_warnings)
+
+  # These two use the headers alone.
+  add_executable(example_operation_list operation_list.cpp)
+  target_link_libraries(example_operation_list PRIVATE stagecraft::core stagecraft_warnings)
+  add_executable(example_own_model own_model.cpp)
+  target_link_libraries(example_own_model PRIVATE stagecraft::stagecraft stagecraft_warnings)
+endif()

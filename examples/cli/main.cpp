@@ -1,0 +1,29 @@
+#include <CLI/CLI.hpp>
+#include <exception>
+#include <iostream>
+#include <new>
+
+#include "bench.hpp"
+#include "generate.hpp"
+#include "inspect.hpp"
+#include "score.hpp"
+#include "tokenize.hpp"
+
+int main(int argc, char** argv) try {
+  CLI::App app("Runs language models", "stagecraft");
+  app.require_subcommand(1);
+  // NOLINTBEGIN(misc-const-correctness): parsing fills them in
+  cli::generate_command generate(app);
+  cli::score_command score(app);
+  cli::tokenize_command tokenize(app);
+  cli::inspect_command inspect(app);
+  cli::bench_command bench(app);
+  // NOLINTEND(misc-const-correctness)
+  CLI11_PARSE(app, argc, argv);
+} catch (const std::bad_alloc&) {
+  std::cerr << "stagecraft: out of memory\n";
+  return 1;
+} catch (const std::exception& problem) {
+  std::cerr << "stagecraft: " << problem.what() << '\n';
+  return 1;
+}

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <iostream>
+#include <istream>
+#include <string>
+#include <string_view>
+
+#include "stagecraft/core/observer.hpp"
+#include "stagecraft/core/require.hpp"
+
+/// Results go to stdout; progress and warnings to stderr.
+namespace cli {
+
+inline void print(std::string_view text) { stagecraft::require(static_cast<bool>(std::cout << text << std::flush), "cannot write to stdout"); }
+
+inline constexpr std::size_t max_input_bytes = std::size_t{1} << 30U;
+
+/// All of a stream, without the byte-order mark that some editors add.
+inline std::string read_all(std::istream& input, std::string_view name) {
+  std::string text;
+  for (std::string piece(1U << 16U, '\0'); input;) {
+    input.read(piece.data(), std::ssize(piece));
+    text.append(piece, 0, input.gcount());
+    stagecraft::require(text.size() <= max_input_bytes, "{} is larger than the limit of {} bytes", name, max_input_bytes);
+  }
+  stagecraft::require(input.eof(), "cannot read {}", name);
+  return text.starts_with("\xEF\xBB\xBF") ? text.substr(3) : text;
+}
+
+/// Shows work that lasts: as a bar on a terminal, else as a line every few seconds.
+class progress_bar {
+ public:
+  void operator()(const stagecraft::progress& state) {
+    const auto now = std::chrono::steady_clock::now();
+    if (state.label != label_) {
+      label_ = state.label;
+      next_draw_ = now + std::chrono::milliseconds(300);
+    }
+    const bool done = state.done_bytes == state.total_bytes && state.total_bytes > 0;
+    if (done ? !drawn_ : now < next_draw_) return;
+    next_draw_ = now + std::chrono::milliseconds(terminal_ ? 100 : 5000);
+    drawn_ = !done;
+    constexpr std::size_t width = 30;
+    const std::size_t filled = state.total_bytes == 0 ? 0 : std::min(width, state.done_bytes * width / state.total_bytes);
+    std::cerr << fmt::format("{} [{:<{}}] {} / {} MB{}", label_, std::string(filled, '#'), width, state.done_bytes / 1000000,
+                             state.total_bytes / 1000000, terminal_ && !done ? '\r' : '\n');
+  }
+
+ private:
+  bool terminal_ = isatty(STDERR_FILENO) != 0;
+  std::string label_;
+  std::chrono::steady_clock::time_point next_draw_;
+  bool drawn_ = false;
+};
+
+inline stagecraft::observer terminal_observer() {
+  return {[](std::string_view warning) { std::cerr << "warning: " << warning << '\n'; }, progress_bar()};
+}
+
+}  // namespace cli

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <concepts>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+#include "stagecraft/api/family.hpp"
+
+// What a file can load depends on its compiler and on the prebuilt catalogue that it links, if any. Each
+// combination has its own inline namespaces, so that link order cannot choose between them.
+#ifdef STAGECRAFT_CATALOGUE_HEADER
+#include STAGECRAFT_CATALOGUE_HEADER
+#else
+#include "stagecraft/api/build.hpp"
+#include "stagecraft/models/gpt2.hpp"
+#include "stagecraft/models/llama.hpp"
+#include "stagecraft/models/qwen3.hpp"
+
+#define STAGECRAFT_CATALOGUE_NAME from_headers
+namespace stagecraft::inline STAGECRAFT_CATALOGUE_NAME {
+using catalogue = family_list<llama, qwen3, gpt2>;
+template <class Family, class Backend>
+inline constexpr bool is_prebuilt = false;
+}  // namespace stagecraft::inline STAGECRAFT_CATALOGUE_NAME
+#endif
+
+#ifdef __CUDACC__
+#define STAGECRAFT_BUILD_NAMESPACE stagecraft::inline STAGECRAFT_CATALOGUE_NAME::inline by_nvcc
+#else
+#define STAGECRAFT_BUILD_NAMESPACE stagecraft::inline STAGECRAFT_CATALOGUE_NAME::inline by_host_compiler
+#endif
+
+namespace stagecraft::detail {
+
+struct backend_entry {
+  std::string (*problem)(const load_options&) = nullptr;
+  std::unique_ptr<model> (*build)(const config&, const tensor_source&, const load_options&) = nullptr;
+};
+
+/// One family, with its types erased. A back end that was not built has null functions.
+struct family_entry {
+  std::string_view model_type;
+  backend_entry host;
+  backend_entry gpu;
+};
+
+}  // namespace stagecraft::detail
+
+namespace STAGECRAFT_BUILD_NAMESPACE {
+
+#ifdef __CUDACC__
+inline constexpr bool compiles_cuda = true;
+#else
+inline constexpr bool compiles_cuda = false;
+#endif
+
+/// The family on `Backend`, if that is among `Wanted` (or none is named) and this file can have it.
+template <class Family, class Backend, class... Wanted>
+constexpr detail::backend_entry entry_for() {
+  constexpr bool named = (std::derived_from<Wanted, Backend> || ...);
+  constexpr bool possible = is_prebuilt<Family, dry_run> ? is_prebuilt<Family, Backend> : std::is_same_v<Backend, native> || compiles_cuda;
+  static_assert(possible || !named, "stagecraft: that back end is not built; cuda needs nvcc, or a catalogue that has it");
+  if constexpr (possible && (named || sizeof...(Wanted) == 0)) {
+    return {&family_builder<Family, Backend>::problem, &family_builder<Family, Backend>::build};
+  } else {
+    return {};
+  }
+}
+
+template <class Families>
+struct as_family_list : std::type_identity<family_list<Families>> {};
+template <class... Families>
+struct as_family_list<family_list<Families...>> : std::type_identity<family_list<Families...>> {};
+
+template <class... Wanted, class... Families>
+std::vector<detail::family_entry> entries_for(family_list<Families...> /*families*/) {
+  return {{family_reader<Families>::model_type(), entry_for<Families, native, Wanted...>(), entry_for<Families, cuda, Wanted...>()}...};
+}
+
+}  // namespace STAGECRAFT_BUILD_NAMESPACE

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <string_view>
+
+namespace stagecraft {
+
+namespace native_kernels {
+struct step;
+}
+namespace cuda_kernels {
+struct step;
+}
+
+// A back end is a tag. Its kernel for a call is the overload `kernel_for(tag, call)`, which runs at load and
+// returns a function of the call and the tag's `step`. A tag derives from the one that it falls back to.
+
+/// The plain fp32 twins, one kernel to an operation.
+struct native {
+  using step = native_kernels::step;
+  static constexpr std::string_view name = "native";
+  static constexpr bool fuses = false;
+};
+
+/// The processor. It has no kernels of its own, so it runs the native ones.
+struct cpu : native {
+  static constexpr std::string_view name = "cpu";
+};
+
+struct cuda {
+  using step = cuda_kernels::step;
+  static constexpr std::string_view name = "cuda";
+  static constexpr bool fuses = true;
+};
+
+/// Plans as `cuda` does, but binds no kernel, so it needs neither nvcc nor a GPU.
+struct dry_run {
+  struct step {};
+  static constexpr std::string_view name = "cuda";
+  static constexpr bool fuses = true;
+};
+
+template <class Call>
+auto kernel_for(dry_run /*backend*/, const Call& /*call*/) {
+  return [](const Call&, const dry_run::step&) {};
+}
+
+}  // namespace stagecraft

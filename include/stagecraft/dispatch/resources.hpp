@@ -1,0 +1,97 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "stagecraft/core/weight.hpp"
+#include "stagecraft/dispatch/target.hpp"
+
+namespace stagecraft {
+
+inline constexpr std::size_t buffer_alignment = 256;
+
+struct memory_need {
+  std::size_t weight_bytes = 0;  ///< With constant tables and counters.
+  std::size_t arena_bytes = 0;
+  std::size_t cache_bytes = 0;
+
+  [[nodiscard]] std::size_t total() const { return weight_bytes + arena_bytes + cache_bytes; }
+};
+
+/// A model's one block of memory: weights, then the arena, then the KV cache. Every plan is made twice. The
+/// first time, what it asks for is counted and every address is null; the second follows `place`.
+class resources {
+ public:
+  resources(target device, batch_limits limits) : target_(device), limits_(limits) {}
+
+  [[nodiscard]] const target& device() const { return target_; }
+  [[nodiscard]] const batch_limits& limits() const { return limits_; }
+  [[nodiscard]] const memory_need& need() const { return need_; }
+  [[nodiscard]] bool placed() const { return base_ != nullptr; }
+
+  /// Takes a block of `need().total()` bytes, whose weight part the back end must zero before it loads.
+  void place(void* block) { base_ = static_cast<std::byte*>(block); }
+
+  /// Equal requests share one copy.
+  weight_view weight(const weight_request& request) {
+    const bool tiled = request.layout != weight_layout::vector;
+    const std::size_t rows = round_up(request.rows(), tiled ? target_.tile_rows : 1);
+    const std::size_t columns = round_up(request.columns, tiled ? target_.tile_columns : 1);
+    return view_of(request, reserve(weights_, request, rows * columns * size_of(target_.type)));
+  }
+
+  const float* constant(const std::vector<float>& table) {
+    return static_cast<const float*>(at(reserve(constants_, table, table.size() * sizeof(float))));
+  }
+
+  /// Memory that starts as zeros, and that every kernel using it leaves so.
+  void* zeros(std::size_t bytes) { return at(reserve(zeros_, bytes, bytes)); }
+
+  void* arena(std::size_t offset) { return at(need_.weight_bytes + offset); }
+  void* cache(std::size_t offset) { return at(need_.weight_bytes + need_.arena_bytes + offset); }
+
+  void grow(std::size_t arena_bytes, std::size_t cache_bytes) {
+    need_.arena_bytes = std::max(need_.arena_bytes, arena_bytes);
+    need_.cache_bytes = std::max(need_.cache_bytes, cache_bytes);
+  }
+
+  [[nodiscard]] std::vector<std::pair<weight_request, weight_view>> weights_to_load() const {
+    std::vector<std::pair<weight_request, weight_view>> all;
+    all.reserve(weights_.size());
+    for (const auto& [request, offset] : weights_) all.emplace_back(request, view_of(request, offset));
+    return all;
+  }
+
+  /// Calls `store(address, table)` for each constant table.
+  void store_constants(auto store) const {
+    for (const auto& [table, offset] : constants_) store(at(offset), table);
+  }
+
+ private:
+  template <class Key>
+  std::size_t reserve(std::map<Key, std::size_t>& known, const Key& key, std::size_t bytes) {
+    const auto [entry, is_new] = known.try_emplace(key, need_.weight_bytes);
+    if (is_new) need_.weight_bytes += round_up(bytes, buffer_alignment);
+    return entry->second;
+  }
+
+  [[nodiscard]] void* at(std::size_t offset) const { return placed() ? base_ + offset : nullptr; }
+
+  [[nodiscard]] weight_view view_of(const weight_request& request, std::size_t offset) const {
+    return {at(offset), request.rows(), request.columns, request.layout};
+  }
+
+  target target_;
+  batch_limits limits_;
+  memory_need need_;
+  std::map<weight_request, std::size_t> weights_;
+  std::map<std::vector<float>, std::size_t> constants_;
+  std::map<std::size_t, std::size_t> zeros_;
+  std::byte* base_ = nullptr;
+};
+
+}  // namespace stagecraft

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "stagecraft/core/batch.hpp"
+#include "stagecraft/core/element_type.hpp"
+
+namespace stagecraft {
+
+/// What planning needs to know of a back end on one device.
+struct target {
+  element_type type = element_type::f32;  ///< Of weights, activations and the cache.
+  int tile_rows = 1;                      ///< A matrix is padded to whole tiles.
+  int tile_columns = 1;
+  bool fuse = false;
+  int few_tokens = 0;          ///< Up to this many tokens, a linear streams its weights once.
+  int widest_fused_norm = 0;   ///< The widest norm that such a linear has room for.
+  int largest_fused_head = 0;  ///< The largest head that the one-token attention kernel has room for.
+};
+
+/// A kind of batch that gets a plan of its own.
+struct regime {
+  bool few_tokens = false;
+  bool one_token_each = false;  ///< Each sequence has one new token, and each token an output.
+
+  static constexpr int count = 4;
+
+  static regime at(int index) { return {(index & 1) != 0, (index & 2) != 0}; }
+  static regime of(const batch_shape& batch, const target& device) {
+    return {batch.tokens <= device.few_tokens, batch.tokens == batch.sequences && batch.tokens == batch.outputs};
+  }
+  [[nodiscard]] int index() const { return (few_tokens ? 1 : 0) + (one_token_each ? 2 : 0); }
+};
+
+}  // namespace stagecraft

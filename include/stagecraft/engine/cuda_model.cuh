@@ -1,0 +1,250 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "stagecraft/dispatch/nvtx_profiler.cuh"
+#include "stagecraft/engine/lowered_model.hpp"
+#include "stagecraft/engine/packed_batch.hpp"
+#include "stagecraft/kernels/cuda/transfer.cuh"
+
+namespace stagecraft {
+
+/// Runs a model's plans on one stream of one GPU. Two steps can be queued, so the host prepares the next
+/// while the GPU works; a step of a few decoding sequences is one graph launch.
+template <class Backend>
+class cuda_model final : public model {
+ public:
+  /// The device must be current.
+  cuda_model(const model_definition<Backend>& definition, const tensor_source& source, const load_options& options)
+      : device_(options.device),
+        own_stream_(cuda_kernels::make_stream()),
+        stream_(options.stream != nullptr ? static_cast<cudaStream_t>(options.stream) : own_stream_.get()),
+        direct_(stream_),
+        capturing_(own_stream_.get()),
+        nvtx_(nvtx_profiler::from_environment()),
+        ranges_(options.ranges != nullptr ? options.ranges : nvtx_.get()),
+        eager_(options.eager || ranges_ != nullptr),
+        lowered_(definition, describe(definition, source, options), options, free_bytes(options)),
+        info_(lowered_.info()) {
+    info_.queue_depth = depth;
+    const weight_loader loader(source, definition.base_prefix);
+    lowered_.check(loader);
+    const allocator memory = stream_ordered(options.memory);
+    memory_ = allocate(memory, info_.memory.total());
+    cuda_kernels::check(cudaMemsetAsync(memory_.get(), 0, info_.memory.weight_bytes, stream_), "clearing memory");
+    lowered_.place(memory_.get());
+
+    const std::size_t block_bytes = round_up<std::size_t>(batch_packer::most_bytes(info_.limits), fetch_threads * sizeof(uint4));
+    const std::size_t slot_bytes = block_bytes + round_up(sizeof(output_result) * info_.limits.outputs, buffer_alignment);
+    const std::size_t staging_bytes = weight_loader::piece_bytes * weight_loader::threads_for(info_.memory.weight_bytes, thread_count(options));
+    // Freeing pinned memory waits for the whole device, so the staging buffers stay until the model goes.
+    pinned_ = cuda_kernels::allocate_pinned((depth * slot_bytes) + staging_bytes);
+    for (int i = 0; i < depth; ++i) {
+      std::byte* start = pinned_.get() + (i * slot_bytes);
+      slots_.at(i) = {start, reinterpret_cast<output_result*>(start + block_bytes), cuda_kernels::make_event()};
+    }
+    batch_ = allocate(memory, block_bytes);
+    sampled_ = allocate(memory, sizeof(token_id) * info_.limits.outputs);
+    load_weights(loader, pinned_.get() + (depth * slot_bytes), allocate(memory, staging_bytes), staging_bytes, options);
+  }
+
+  [[nodiscard]] const model_info& info() const override { return info_; }
+
+  void submit(std::span<const chunk> chunks) override {
+    require(queued_ < depth, "step: the queue is full; wait for a step first");
+    const cuda_kernels::device_scope scope(device_);
+    const int index = (oldest_ + queued_) % depth;
+    slot& current = slots_.at(index);
+    newest_ = packer_.pack(chunks, info_, current.block);
+    current.outputs = newest_.outputs;
+    const regime kind = regime::of(newest_, lowered_.memory().device());
+    if (!eager_ && kind.few_tokens && kind.one_token_each && !newest_.has_targets) {
+      cuda_kernels::check(cudaGraphLaunch(graph_for(newest_, index), stream_), "launching a step");
+    } else {
+      enqueue(newest_, current, direct_);
+    }
+    cuda_kernels::check(cudaEventRecord(current.finished.get(), stream_), "launching a step");
+    ++queued_;
+  }
+
+  std::vector<output_result> wait() override {
+    require(queued_ > 0, "step: none is queued");
+    const slot& oldest = slots_.at(std::exchange(oldest_, (oldest_ + 1) % depth));
+    --queued_;
+    cuda_kernels::check(cudaEventSynchronize(oldest.finished.get()), "running a step");
+    return {oldest.results, oldest.results + oldest.outputs};
+  }
+
+  std::vector<float> logits() override {
+    const cuda_kernels::device_scope scope(device_);
+    std::vector<float> all(static_cast<std::size_t>(newest_.outputs) * info_.vocab_size);
+    cuda_kernels::check(cudaMemcpyAsync(all.data(), lowered_.plan_for(newest_).logits.data, all.size() * sizeof(float), cudaMemcpyDeviceToHost, stream_),
+                        "copying logits");
+    cuda_kernels::check(cudaStreamSynchronize(stream_), "running a step");
+    return all;
+  }
+
+ private:
+  static constexpr int depth = 2;
+  static constexpr int fetch_threads = 64;
+
+  /// The pinned memory of one queued step.
+  struct slot {
+    std::byte* block = nullptr;
+    output_result* results = nullptr;
+    cuda_kernels::owned_event finished;
+    int outputs = 0;
+  };
+
+  /// One loading thread's way to the device.
+  struct sink {
+    std::byte* host;
+    std::byte* device;
+    element_type type;
+    cudaStream_t stream;
+    cuda_kernels::device_scope scope;
+    cuda_kernels::owned_event copied = cuda_kernels::make_event();
+
+    std::byte* buffer() {
+      cuda_kernels::check(cudaEventSynchronize(copied.get()), "copying a weight");
+      return host;
+    }
+    void store(const weight_piece& piece) {
+      const std::size_t bytes = size_of(piece.type) * piece.lines * piece.line_length;
+      cuda_kernels::check(cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, stream), "copying a weight");
+      cuda_kernels::check(cudaEventRecord(copied.get(), stream), "copying a weight");
+      cuda_kernels::pack_piece(piece, device, type, stream);
+    }
+  };
+
+  [[nodiscard]] target describe(const model_definition<Backend>& definition, const tensor_source& source, const load_options& options) const {
+    target device = gpu_layout::describe(options.type.value_or(element_type::bf16), direct_.shared_bytes());
+    device.fuse = options.fuse;
+    if (!options.type) {
+      const weight_loader loader(source, definition.base_prefix);
+      const lowered_model<Backend> trial(definition, device, options, std::numeric_limits<std::size_t>::max());
+      for (const auto& [request, view] : trial.memory().weights_to_load()) {
+        if (request.layout == weight_layout::vector) continue;
+        device.type = gpu_layout::type_for(loader.stored_type(request.parts.front().name));
+        break;
+      }
+    }
+    return device;
+  }
+
+  static std::size_t free_bytes(const load_options& options) {
+    std::size_t free = 0;
+    std::size_t total = 0;
+    cuda_kernels::check(cudaMemGetInfo(&free, &total), "querying memory");
+    // A caller's pool may hold most of the device already; if the model does not fit, it will say so.
+    return options.memory.allocate ? total : free;
+  }
+
+  /// Memory that is given back only once the stream has stopped using it.
+  [[nodiscard]] allocator stream_ordered(const allocator& callers) const {
+    cudaStream_t stream = stream_;
+    if (callers.allocate && callers.release) {
+      return {callers.allocate, [stream, release = callers.release](void* memory) {
+                static_cast<void>(cudaStreamSynchronize(stream));
+                release(memory);
+              }};
+    }
+    if (callers.allocate || callers.release) return callers;
+    return {[stream](std::size_t bytes) {
+              void* memory = nullptr;
+              cuda_kernels::check(cudaMallocAsync(&memory, bytes, stream), fmt::format("allocating {} bytes", bytes));
+              return memory;
+            },
+            [stream](void* memory) {
+              static_cast<void>(cudaFreeAsync(memory, stream));
+              static_cast<void>(cudaStreamSynchronize(stream));  // The pool returns memory to the device here.
+            }};
+  }
+
+  void load_weights(const weight_loader& loader, std::byte* host, const buffer& device, std::size_t staging_bytes, const load_options& options) {
+    lowered_.memory().store_constants([&](void* address, const std::vector<float>& table) {
+      cuda_kernels::check(cudaMemcpyAsync(address, table.data(), table.size() * sizeof(float), cudaMemcpyHostToDevice, stream_), "copying a table");
+    });
+    std::atomic<std::size_t> next = 0;
+    loader.load(lowered_.memory().weights_to_load(), static_cast<int>(staging_bytes / weight_loader::piece_bytes), options.events, [&] {
+      const std::size_t offset = next.fetch_add(weight_loader::piece_bytes);
+      return sink{host + offset, static_cast<std::byte*>(device.get()) + offset, info_.type, stream_, cuda_kernels::device_scope(device_)};
+    });
+    cuda_kernels::check(cudaStreamSynchronize(stream_), "loading weights");
+  }
+
+  void enqueue(const batch_shape& shape, const slot& from, cuda_kernels::launcher& queue) const {
+    // Kernels read the batch and the cache before they wait, so neither may still be changing.
+    queue.break_chain();
+    queue.launch(cuda_kernels::fetch_batch_kernel<fetch_threads>, {dim3(1), fetch_threads}, reinterpret_cast<const uint4*>(from.block),
+                 static_cast<uint4*>(batch_.get()));
+    queue.break_chain();
+    cuda_kernels::step step{batch_packer::view(shape, static_cast<const std::byte*>(batch_.get())), &queue};
+    step.batch.sampled = static_cast<token_id*>(sampled_.get());
+    step.batch.results = from.results;
+    lowered_.plan_for(shape).run(step, ranges_);
+  }
+
+  /// Graphs are captured on first use. Contexts share one within a factor of four.
+  cudaGraphExec_t graph_for(batch_shape shape, int index) {
+    std::int64_t context = gpu_layout::key_segment;
+    while (context < shape.longest_context) context *= 4;
+    shape.longest_context = static_cast<int>(std::min<std::int64_t>(context, info_.max_context));
+    cuda_kernels::owned_graph& graph = graphs_[{shape.sequences, shape.longest_context, index}];
+    if (!graph) graph = cuda_kernels::capture(capturing_.stream(), [&] { enqueue(shape, slots_.at(index), capturing_); });
+    return graph.get();
+  }
+
+  int device_;
+  cuda_kernels::owned_stream own_stream_;
+  cudaStream_t stream_;
+  cuda_kernels::launcher direct_;
+  cuda_kernels::launcher capturing_;  ///< Never on the caller's stream.
+  std::unique_ptr<profiler> nvtx_;
+  profiler* ranges_;
+  bool eager_;
+  lowered_model<Backend> lowered_;
+  model_info info_;
+  // Freeing a device buffer waits for the stream, so what the stream uses is declared before them.
+  cuda_kernels::pinned_memory pinned_;
+  std::array<slot, depth> slots_;
+  std::map<std::tuple<int, int, int>, cuda_kernels::owned_graph> graphs_;
+  buffer memory_;
+  buffer batch_;
+  buffer sampled_;
+  batch_packer packer_;
+  batch_shape newest_;
+  int oldest_ = 0;
+  int queued_ = 0;
+};
+
+inline std::string find_problem(cuda /*backend*/, const load_options& options) {
+  int major = 0;
+  const cudaError_t status = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, options.device);
+  if (status != cudaSuccess) {
+    static_cast<void>(cudaGetLastError());
+    return fmt::format("GPU {} cannot be used: {}", options.device, cudaGetErrorString(status));
+  }
+  return major >= 8 ? "" : fmt::format("GPU {} has compute capability {}; 8.0 is the least", options.device, major);
+}
+
+template <std::derived_from<cuda> Backend>
+std::unique_ptr<model> make_model(const model_definition<Backend>& definition, const tensor_source& source, const load_options& options) {
+  const cuda_kernels::device_scope scope(options.device);
+  return std::make_unique<cuda_model<Backend>>(definition, source, options);
+}
+
+}  // namespace stagecraft

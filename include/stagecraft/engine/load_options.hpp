@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "stagecraft/core/buffer.hpp"
+#include "stagecraft/core/element_type.hpp"
+#include "stagecraft/core/observer.hpp"
+#include "stagecraft/core/profiler.hpp"
+
+namespace stagecraft {
+
+enum class backend_choice : std::uint8_t { automatic, native, cpu, cuda };
+
+/// How a model is loaded. A size of 0 leaves it to the library.
+struct load_options {
+  backend_choice backend = backend_choice::automatic;  ///< The GPU if one is built and usable.
+  std::optional<element_type> type = {};  ///< On the GPU. By default the checkpoint's, and bf16 for fp32.
+
+  int max_context = 0;   ///< Prompt and output together. By default the model's, or what the cache holds.
+  int cache_tokens = 0;  ///< By default what the other limits can use, within half of the free memory.
+  int max_sequences = 64;
+  int max_batch_tokens = 2048;
+
+  int device = 0;
+  void* stream = nullptr;  ///< A `cudaStream_t` that outlives the model. By default it makes its own.
+  allocator memory = {};   ///< Of the back end's memory.
+  int threads = 0;         ///< By default one for each processor that the caller may use.
+
+  bool eager = false;  ///< Launch kernels one by one, not as CUDA graphs.
+  bool fuse = true;    ///< Turning it off changes the speed, and no bit of any result.
+  bool load_tokenizer = true;
+  observer events = {};
+  profiler* ranges = nullptr;  ///< Gets a range for each stage and group, and implies `eager`.
+};
+
+}  // namespace stagecraft

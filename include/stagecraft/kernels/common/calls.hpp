@@ -1,0 +1,118 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "stagecraft/core/kv_cache.hpp"
+#include "stagecraft/core/tensor.hpp"
+#include "stagecraft/core/weight.hpp"
+#include "stagecraft/kernels/common/epilogue.hpp"
+
+/// The arguments of each kernel, as every back end takes them. A null pointer leaves its part out. Weight
+/// vectors have the element type of the weights.
+namespace stagecraft {
+
+struct embedding_call {
+  static constexpr std::string_view kernel_name = "embedding";
+  weight_view table;
+  bool by_position = false;
+  tensor output;
+};
+
+/// Copies the row of each token that has an output.
+struct gather_call {
+  static constexpr std::string_view kernel_name = "gather";
+  tensor input;
+  tensor output;
+};
+
+struct norm_settings {
+  const void* weight = nullptr;
+  const void* bias = nullptr;
+  float epsilon = 0;
+  bool centred = false;  ///< LayerNorm subtracts the mean; RMSNorm does not.
+  bool enabled = false;
+};
+
+struct norm_call {
+  static constexpr std::string_view kernel_name = "norm";
+  tensor input;
+  norm_settings norm;
+  tensor output;
+};
+
+template <class Tail = epilogue<>>
+struct map_call {
+  static constexpr std::string_view kernel_name = "map";
+  tensor input;
+  Tail tail;
+  tensor output;
+};
+
+/// output = tail(norm(input) * weight' + bias)
+template <class Tail = epilogue<>>
+struct linear_call {
+  static constexpr std::string_view kernel_name = "linear";
+  tensor input = {};
+  norm_settings norm = {};
+  weight_view weight = {};
+  const void* bias = nullptr;
+  Tail tail = {};
+  tensor output = {};
+
+  template <class OtherTail>
+  [[nodiscard]] linear_call<OtherTail> with(const OtherTail& other) const {
+    return {input, norm, weight, bias, other, output};
+  }
+};
+
+/// What is done to each query and key head, in order: an RMSNorm, then a rotation of the pairs
+/// (i, i + head_size / 2) by position * frequencies[i].
+struct head_transform {
+  const void* query_norm = nullptr;
+  const void* key_norm = nullptr;
+  float epsilon = 0;
+  const float* frequencies = nullptr;
+};
+
+/// Transforms rows of queries, keys and values into `output`, and appends the keys and values to `cache`.
+struct heads_call {
+  static constexpr std::string_view kernel_name = "heads";
+  tensor input = {};
+  head_shape shape = {};
+  head_transform transform = {};
+  kv_cache_view cache = {};
+  tensor output = {};
+};
+
+/// Causal attention of the queries in `input` over a cache that already holds their own keys.
+struct attention_call {
+  static constexpr std::string_view kernel_name = "attention";
+  tensor input;
+  head_shape shape;
+  kv_cache_view cache;
+  tensor output;
+};
+
+/// A `heads_call` and an `attention_call` in one, for one new token in each sequence.
+struct decode_attention_call {
+  static constexpr std::string_view kernel_name = "decode_attention";
+  heads_call heads;
+  tensor output;
+  float* partials = nullptr;     ///< `partial_floats` of scratch.
+  unsigned* arrivals = nullptr;  ///< [sequences][heads], zero before and after.
+};
+
+struct sample_state {
+  unsigned long long best;
+  unsigned arrivals;
+};
+
+struct sample_call {
+  static constexpr std::string_view kernel_name = "sample";
+  tensor logits;
+  sample_state* states = nullptr;  ///< [outputs], zero before and after.
+  tensor output = {.rows = row_kind::outputs};  ///< Empty: the results go to the batch.
+};
+
+}  // namespace stagecraft

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "stagecraft/core/host_device.hpp"
+
+namespace stagecraft {
+
+/// The built-in activations. The kind is a value, so that they all share one kernel.
+struct activation {
+  enum kind_type : std::uint8_t { identity, silu, gelu, gelu_tanh, relu };
+
+  kind_type kind = identity;
+
+  STAGECRAFT_HOST_DEVICE float operator()(float x) const {
+    switch (kind) {
+      case silu:
+        return x / (1 + expf(-x));
+      case gelu:
+        return 0.5F * x * erfcf(-0.70710678F * x);
+      case gelu_tanh:  // (1 + tanh u) / 2 is the logistic function of 2u.
+        return x / (1 + expf(-1.59576912F * x * fmaf(0.044715F * x, x, 1)));
+      case relu:
+        return x < 0 ? 0 : x;
+      case identity:
+        break;
+    }
+    return x;
+  }
+};
+
+template <class Activation = activation>
+struct gated {
+  Activation function;
+
+  STAGECRAFT_HOST_DEVICE float operator()(float gate, float up) const { return function(gate) * up; }
+};
+
+}  // namespace stagecraft

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <map>
+#include <type_traits>
+#include <utility>
+
+#include "stagecraft/core/batch.hpp"
+#include "stagecraft/dispatch/backend.hpp"
+#include "stagecraft/kernels/cuda/runtime.cuh"
+
+namespace stagecraft::cuda_kernels {
+
+struct launch_shape {
+  dim3 blocks;
+  int threads = 0;
+  int shared_bytes = 0;
+};
+
+/// Launches kernels on one stream of the current device. Where the GPU allows, each may start while the one
+/// before still runs (programmatic dependent launch). So before `wait_for_inputs` a kernel may read only
+/// weights, the batch's arrays and what earlier steps cached, and may write nothing; and at least one of its
+/// blocks must wait.
+class launcher {
+ public:
+  explicit launcher(cudaStream_t stream) : stream_(stream) {
+    int device = 0;
+    check(cudaGetDevice(&device), "finding the current device");
+    check(cudaDeviceGetAttribute(&processors_, cudaDevAttrMultiProcessorCount, device), "querying the device");
+    check(cudaDeviceGetAttribute(&shared_bytes_, cudaDevAttrMaxSharedMemoryPerBlockOptin, device), "querying the device");
+  }
+
+  [[nodiscard]] cudaStream_t stream() const { return stream_; }
+  [[nodiscard]] int processors() const { return processors_; }
+  [[nodiscard]] int shared_bytes() const { return shared_bytes_; }
+
+  /// The next kernel starts only when all before it is done.
+  void break_chain() { chained_ = false; }
+
+  template <class... Parameters>
+  void launch(void (*kernel)(Parameters...), const launch_shape& shape, const std::type_identity_t<Parameters>&... arguments) {
+    cudaLaunchAttribute overlap{};
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    const bool waits = can_wait(reinterpret_cast<const void*>(kernel));
+    const cudaLaunchConfig_t config{shape.blocks, dim3(shape.threads), static_cast<std::size_t>(shape.shared_bytes),
+                                    stream_, &overlap, std::exchange(chained_, true) && waits ? 1U : 0U};
+    check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+  }
+
+ private:
+  /// Prepares a kernel on first use. Code compiled for an older GPU cannot wait, even on a newer one.
+  bool can_wait(const void* kernel) {
+    if (const auto known = prepared_.find(kernel); known != prepared_.end()) return known->second;
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel for this GPU");
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               shared_bytes_ - static_cast<int>(attributes.sharedSizeBytes)),
+          "reserving shared memory");
+    // Kernels share a processor only if they split its memory alike.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
+          "reserving shared memory");
+    return prepared_[kernel] = attributes.ptxVersion >= 90;
+  }
+
+  cudaStream_t stream_;
+  int processors_ = 0;
+  int shared_bytes_ = 0;
+  bool chained_ = false;
+  std::map<const void*, bool> prepared_;
+};
+
+struct step {
+  batch_view batch;
+  launcher* queue = nullptr;
+};
+
+/// Returns `pick(T{})` for the 16-bit type `T` that `type` names.
+auto for_type(element_type type, auto pick) {
+  require(type != element_type::f32, "cuda: this kernel takes bfloat16 or float16, not float32");
+  return type == element_type::bf16 ? pick(__nv_bfloat16{}) : pick(__half{});
+}
+
+/// Returns `pick(T{}, std::integral_constant<int, head_size>{})`.
+auto for_heads(element_type type, int head_size, auto pick) {
+  require(head_size == 64 || head_size == 128, "attention: head_dim is {}; this build's cuda back end has 64 and 128", head_size);
+  return for_type(type, [&](auto element) {
+    return head_size == 64 ? pick(element, std::integral_constant<int, 64>{}) : pick(element, std::integral_constant<int, 128>{});
+  });
+}
+
+}  // namespace stagecraft::cuda_kernels

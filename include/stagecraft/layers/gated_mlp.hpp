@@ -1,0 +1,23 @@
+#pragma once
+
+#include "stagecraft/graph/list.hpp"
+#include "stagecraft/layers/decoder_config.hpp"
+#include "stagecraft/ops/element_wise.hpp"
+#include "stagecraft/ops/linear.hpp"
+#include "stagecraft/ops/norm.hpp"
+
+namespace stagecraft {
+
+/// Out = In + down(activation(gate(x)) * up(x)), where x is In normalised. `w` is the layer's weights.
+template <fixed_string In, fixed_string Out>
+auto gated_mlp(const llama_config& c, const weights& w) {
+  const linear_options options{.bias = c.mlp_bias};
+  return block<in<In>, out<Out>>(
+      rms_norm<In, "mlp.normed">(w["post_attention_layernorm"], c.rms_norm_eps),
+      linear<"mlp.normed", "mlp.gate_up">(w["mlp"], {{"gate_proj", c.intermediate_size}, {"up_proj", c.intermediate_size}}, options),
+      pair_wise<"mlp.gate_up", "mlp.gated">({c.hidden_act}),
+      linear<"mlp.gated", "mlp.down">(w["mlp.down_proj"], c.hidden_size, options),
+      add<In, "mlp.down", Out>());
+}
+
+}  // namespace stagecraft

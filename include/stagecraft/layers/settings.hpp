@@ -1,0 +1,73 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "stagecraft/checkpoint/config.hpp"
+#include "stagecraft/kernels/common/functors.hpp"
+#include "stagecraft/ops/rotary.hpp"
+
+namespace stagecraft {
+
+/// Limits on a config, far above any published model, that keep every width and product in range.
+inline constexpr int max_layers = 1024;
+inline constexpr int max_heads = 4096;
+inline constexpr int max_head_size = 1024;
+inline constexpr int max_width = 1 << 20;
+inline constexpr int max_vocabulary = 1 << 21;
+
+inline int read_size(const config& file, std::string_view key, int fallback, int limit) {
+  const int size = file.size(key, fallback);
+  if (size > limit) file.reject(key, fmt::format("at most {}", limit));
+  return size;
+}
+
+inline double read_positive(const config& file, std::string_view key, std::optional<double> fallback = {}) {
+  const double value = fallback ? file.get(key, *fallback) : file.get<double>(key);
+  if (value <= 0) file.reject(key, "a number above 0");
+  return value;
+}
+
+/// Refuses a setting that changes the result and is not implemented.
+template <class T>
+void require_setting(const config& file, std::string_view key, T only) {
+  if (file.get(key, only) != only) file.reject(key, fmt::format("{}, the only setting that is implemented", only));
+}
+
+inline activation read_activation(const config& file, std::string_view key, const char* fallback) {
+  const std::string name = file.get(key, fallback);
+  if (name == "silu" || name == "swish") return {activation::silu};
+  if (name == "gelu") return {activation::gelu};
+  if (name == "gelu_new" || name == "gelu_pytorch_tanh" || name == "gelu_fast") return {activation::gelu_tanh};
+  if (name == "relu") return {activation::relu};
+  file.reject(key, "silu, swish, gelu, gelu_new, gelu_fast, gelu_pytorch_tanh or relu");
+}
+
+constexpr std::string_view name_of(activation function) {
+  constexpr std::array<std::string_view, 5> names{"identity", "silu", "gelu", "gelu_tanh", "relu"};
+  return names.at(function.kind);
+}
+
+/// Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
+inline rotary_settings read_rotary(const config& file, const head_shape& shape) {
+  const config rope = file.section(file.section("rope_scaling").empty() ? "rope_parameters" : "rope_scaling");
+  require_setting(file, "partial_rotary_factor", 1.0);
+  require_setting(rope, "partial_rotary_factor", 1.0);
+  const double fallback_theta = read_positive(file.section("rope_parameters"), "rope_theta", read_positive(file, "rope_theta", 10000));
+  rotary_settings settings{shape, read_positive(rope, "rope_theta", fallback_theta)};
+  const std::string_view type_key = rope.has("rope_type") ? "rope_type" : "type";
+  const std::string type = rope.get(type_key, "default");
+  if (type == "llama3") {
+    const llama3_scaling scaling{read_positive(rope, "factor"), read_positive(rope, "low_freq_factor"),
+                                 read_positive(rope, "high_freq_factor"), rope.size("original_max_position_embeddings")};
+    if (scaling.high_freq_factor <= scaling.low_freq_factor) rope.reject("high_freq_factor", "more than low_freq_factor");
+    settings.scaling = scaling;
+  } else if (type != "default") {
+    rope.reject(type_key, "default or llama3, the kinds that are implemented");
+  }
+  return settings;
+}
+
+}  // namespace stagecraft

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "stagecraft/dispatch/model_op.hpp"
+#include "stagecraft/kernels/native/linear.hpp"
+#include "stagecraft/kernels/native/norm.hpp"
+#ifdef __CUDACC__
+#include "stagecraft/kernels/cuda/linear.cuh"
+#endif
+
+namespace stagecraft {
+
+/// A child of a linear's weights, and its number of outputs.
+struct projection {
+  std::string_view name;
+  int outputs = 0;
+};
+
+struct linear_options {
+  bool bias = false;
+  bool transposed = false;   ///< The checkpoint holds [inputs, outputs], as GPT-2's does.
+  bool fp32_output = false;  ///< For logits.
+};
+
+/// Multiplies each row by `weight` [outputs, inputs], summing in fp32. Several projections of one input are
+/// stacked into one product, and their outputs lie side by side.
+template <fixed_string In, fixed_string Out>
+class linear : public tensor_op<"linear", role::linear, Out, In> {
+ public:
+  linear(const weights& w, int outputs, linear_options options = {}) : options_(options) { add_part(w, outputs); }
+  linear(const weights& w, const std::vector<projection>& parts, linear_options options = {}) : options_(options) {
+    for (const projection& part : parts) add_part(w[part.name], part.outputs);
+  }
+
+  tensor lower(auto& plan, const tensor& input) const { return emit(plan, describe(plan, input)); }
+
+  linear_call<> describe(auto& /*plan*/, const tensor& input) const { return {.input = input}; }
+
+  template <class Tail>
+  tensor emit(auto& plan, linear_call<Tail> call) const {
+    if (call.norm.enabled && !(plan.kind().few_tokens && call.input.width <= plan.device().widest_fused_norm)) {
+      const tensor normed = plan.allocate_like(call.input);
+      plan.launch(norm_call{call.input, std::exchange(call.norm, {}), normed});
+      call.input = normed;
+    }
+    const weight_layout layout = call.tail.paired ? weight_layout::paired_matrix : weight_layout::matrix;
+    call.weight = plan.weight({matrices_, call.input.width, layout, options_.transposed});
+    if (options_.bias) call.bias = plan.weight({biases_}).data;
+    const tensor product{nullptr, call.weight.rows, options_.fp32_output ? element_type::f32 : call.input.type, call.input.rows};
+    call.output = plan.allocate(call.tail.output_width(product), product.rows, product.type);
+    plan.launch(call);
+    return call.output;
+  }
+
+ private:
+  void add_part(const weights& w, int outputs) {
+    require(outputs > 0, "linear: {} has {} outputs", w.name(), outputs);
+    matrices_.push_back({w["weight"].name(), outputs});
+    biases_.push_back({w["bias"].name(), outputs});
+  }
+
+  std::vector<weight_part> matrices_;
+  std::vector<weight_part> biases_;
+  linear_options options_;
+};
+
+}  // namespace stagecraft

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "stagecraft/dispatch/model_op.hpp"
+#include "stagecraft/kernels/native/sample.hpp"
+#ifdef __CUDACC__
+#include "stagecraft/kernels/cuda/sample.cuh"
+#endif
+
+namespace stagecraft {
+
+/// Draws the next token from each row of fp32 logits, by that row's settings in the batch, and finds the
+/// log-probability of its target if it has one.
+template <fixed_string Logits, fixed_string Out>
+struct sample : model_op<"sample", role::alone, key<Out, token_ids>, key<Logits, tensor>> {
+  token_ids lower(auto& plan, const tensor& logits) const {
+    require(logits.type == element_type::f32 && logits.rows == row_kind::outputs,
+            "sample: \"{}\" must come from output_rows and a linear with fp32_output", Logits.view());
+    plan.expose_logits(logits);
+    plan.launch(sample_call{logits, static_cast<sample_state*>(plan.zeros(sizeof(sample_state) * plan.limits().outputs))});
+    return {};
+  }
+};
+
+}  // namespace stagecraft

@@ -1,0 +1,165 @@
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <filesystem>
+#include <limits>
+#include <string>
+#include <vector>
+
+#include "support/backends.hpp"
+#include "support/errors.hpp"
+
+namespace loading_test {
+
+using namespace stagecraft;
+using namespace stagecraft::test;
+using nlohmann::json;
+
+/// A fixture to change.
+class checkpoint_copy {
+ public:
+  explicit checkpoint_copy(const std::string& family) { std::filesystem::copy(fixture_folder(family), folder.path()); }
+
+  void edit(const std::string& file, const json& changes) const {
+    json settings = json::parse(read_file(folder / file));
+    settings.merge_patch(changes);
+    write_file(folder / file, settings.dump());
+  }
+  void edit_tensors(const auto& change) const {
+    raw_tensors tensors = read_tensors(safetensors_checkpoint(folder.path()));
+    change(tensors);
+    write_safetensors(folder / "model.safetensors", tensors);
+  }
+
+  temporary_folder folder;
+};
+
+class Loading : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override {
+    if (GetParam() != "native" && !gpu_problem().empty()) GTEST_SKIP() << gpu_problem();
+  }
+  [[nodiscard]] language_model load(const checkpoint_copy& copy) const { return load_folder(copy.folder.path(), options); }
+  [[nodiscard]] std::vector<float> logits(const checkpoint_copy& copy) const { return load(copy).logits(prompt); }
+  void expect_refusal(const checkpoint_copy& copy, const auto&... texts) const {
+    EXPECT_THAT([&] { static_cast<void>(load(copy)); }, fails_with(texts...));
+  }
+
+  load_options options = options_for(GetParam());
+  std::vector<token_id> prompt{5, 80, 200, 33, 7, 150};
+};
+
+TEST_P(Loading, OldAndNewRotarySpellingsAgree) {
+  const checkpoint_copy copy("llama");
+  const std::vector<float> original = logits(copy);
+  json rope = json::parse(read_file(copy.folder / "config.json"))["rope_parameters"];
+  const double theta = rope["rope_theta"];
+  rope.erase("rope_theta");
+  copy.edit("config.json", {{"rope_parameters", nullptr}, {"rope_scaling", rope}, {"rope_theta", theta}});
+  EXPECT_TRUE(logits(copy) == original);
+  copy.edit("config.json", {{"rope_theta", theta * 2}});
+  EXPECT_FALSE(logits(copy) == original);
+}
+
+TEST_P(Loading, ATiedHeadMayBeStoredOrNot) {
+  const checkpoint_copy copy("qwen3");
+  const std::vector<float> original = logits(copy);
+  copy.edit("config.json", {{"tie_word_embeddings", false}});
+  expect_refusal(copy, "lm_head.weight");
+  copy.edit_tensors([](raw_tensors& all) { all["lm_head.weight"] = all.at("model.embed_tokens.weight"); });
+  EXPECT_TRUE(logits(copy) == original);
+  copy.edit("config.json", {{"tie_word_embeddings", true}});
+  EXPECT_TRUE(logits(copy) == original);
+}
+
+TEST_P(Loading, TheBasePrefixIsOptional) {
+  const checkpoint_copy copy("gpt2");
+  const std::vector<float> original = logits(copy);
+  copy.edit_tensors([](raw_tensors& all) {
+    raw_tensors bare;
+    for (const auto& [name, tensor] : all) bare[name.substr(name.find('.') + 1)] = tensor;
+    all = bare;
+  });
+  EXPECT_TRUE(logits(copy) == original);
+}
+
+TEST_P(Loading, AnyEndTokenOfTheGenerationConfigEndsTheText) {
+  const checkpoint_copy copy("llama");
+  const auto ids = load(copy).generate(prompt, {.max_tokens = 8, .ignore_eos = true}).token_ids;
+  ASSERT_NE(ids[0], ids[1]);
+  copy.edit("generation_config.json", {{"eos_token_id", {100000, ids[1]}}});
+  const generation ended = load(copy).generate(prompt, {.max_tokens = 8});
+  EXPECT_THAT(ended.token_ids, testing::ElementsAre(ids[0], ids[1]));
+  EXPECT_EQ(ended.finish, finish_reason::stop);
+  EXPECT_EQ(ended.text, tokenizer::from_folder(copy.folder.path()).decode({ids.data(), 1}));
+  std::filesystem::remove(copy.folder / "generation_config.json");
+  copy.edit("config.json", {{"eos_token_id", ids[0]}});
+  EXPECT_THAT(load(copy).generate(prompt).token_ids, testing::ElementsAre(ids[0]));
+}
+
+TEST_P(Loading, BadSettingsAreNamed) {
+  const auto expect = [&](const std::string& family, const json& changes, const auto&... texts) {
+    const checkpoint_copy copy(family);
+    copy.edit("config.json", changes);
+    expect_refusal(copy, texts...);
+  };
+  expect("llama", {{"model_type", "mamba"}}, "model_type", "mamba", "llama, qwen3, gpt2");
+  expect("llama", {{"num_key_value_heads", 3}}, "num_key_value_heads", "divisor of 4");
+  expect("llama", {{"num_hidden_layers", 3}}, "model.layers.2.");
+  expect("llama", {{"num_hidden_layers", 1000000}}, "num_hidden_layers", "at most");
+  expect("llama", {{"vocab_size", 300}}, "lm_head.weight", "[301, 96]", "[300, 96]");
+  expect("llama", {{"hidden_act", "mish"}}, "hidden_act", "mish");
+  expect("llama", {{"rope_parameters", {{"rope_type", "yarn"}}}}, "rope_type", "yarn");
+  expect("qwen3", {{"use_sliding_window", true}}, "use_sliding_window");
+  expect("gpt2", {{"scale_attn_by_inverse_layer_idx", true}}, "scale_attn_by_inverse_layer_idx");
+}
+
+TEST_P(Loading, MissingAndCutFilesAreNamed) {
+  for (const std::string file : {"config.json", "model.safetensors", "tokenizer.json"}) {
+    const checkpoint_copy copy("gpt2");
+    std::filesystem::resize_file(copy.folder / file, std::filesystem::file_size(copy.folder / file) / 2);
+    expect_refusal(copy, file);
+    std::filesystem::remove(copy.folder / file);
+    expect_refusal(copy, file);
+  }
+}
+
+TEST_P(Loading, AFileCutWhileItIsReadIsAnError) {
+  const checkpoint_copy copy("gpt2");
+  options.events.on_progress = [&](const progress&) { std::filesystem::resize_file(copy.folder / "model.safetensors", 9000); };
+  expect_refusal(copy, "model.safetensors");
+}
+
+TEST_P(Loading, TooLittleMemoryIsAnErrorAndTheNextLoadWorks) {
+  const checkpoint_copy copy("llama");
+  options.cache_tokens = 1 << 30;
+  expect_refusal(copy, "not enough memory", "a cache of 1073741824 tokens");
+  options.cache_tokens = 64;
+  options.memory = {[](std::size_t) -> void* { return nullptr; }, [](void*) {}};
+  expect_refusal(copy, "out of memory");
+  options.memory = {};
+  language_model small = load(copy);
+  EXPECT_THAT([&] { small.generate(std::vector<token_id>(100, 1)); }, fails_with("100 tokens", "context of 64"));
+  EXPECT_EQ(small.generate(std::vector<token_id>(60, 1), {.max_tokens = 50, .ignore_eos = true}).token_ids.size(), 4);
+}
+
+TEST_P(Loading, LogitsThatAreNotFiniteAreAnError) {
+  const checkpoint_copy copy("qwen3");
+  copy.edit_tensors([](raw_tensors& all) {
+    all["model.norm.weight"] = f32_tensor({64}, std::vector(64, std::numeric_limits<float>::quiet_NaN()));
+  });
+  language_model llm = load(copy);
+  EXPECT_THAT([&] { llm.generate(prompt); }, fails_with("not finite"));
+  EXPECT_THAT([&] { llm.score(prompt); }, fails_with("not finite"));
+}
+
+INSTANTIATE_TEST_SUITE_P(On, Loading, testing::Values("native", "bfloat16"), [](const auto& test) { return test.param; });
+
+TEST(Backends, AskingForOneThatCannotRunIsAnError) {
+  const auto folder = fixture_folder("llama");
+  EXPECT_THROW(load_folder(folder, {.backend = backend_choice::cuda, .device = 99}), error);
+  EXPECT_THAT(([&] { load_folder<llama, cpu>(folder, {.backend = backend_choice::cuda}); }), fails_with("not in this build"));
+  EXPECT_THAT([&] { load_folder<gpt2>(folder); }, fails_with("a family of this build: gpt2"));
+}
+
+}  // namespace loading_test

@@ -1,0 +1,98 @@
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+#include <sys/wait.h>
+
+#include <cmath>
+#include <cstdlib>
+#include <nlohmann/json.hpp>
+#include <string>
+
+#include "stagecraft/core/require.hpp"
+#include "support/files.hpp"
+
+namespace cli_test {
+
+using namespace stagecraft::test;
+using nlohmann::json;
+using testing::HasSubstr;
+
+struct outcome {
+  int status;
+  std::string out;
+  std::string err;
+};
+
+class Cli : public testing::Test {
+ protected:
+  [[nodiscard]] outcome run(const std::string& arguments, const std::string& input = "") const {
+    write_file(folder / "in", input);
+    const std::string command = fmt::format("cd '{}' && HF_HUB_OFFLINE=1 '{}' {} <in >out 2>err", folder.path().string(), STAGECRAFT_CLI, arguments);
+    const int status = std::system(command.c_str());  // NOLINT(bugprone-command-processor)
+    return {WEXITSTATUS(status), read_file(folder / "out"), read_file(folder / "err")};
+  }
+  [[nodiscard]] json run_json(const std::string& arguments, const std::string& input = "") const {
+    const outcome result = run(arguments, input);
+    EXPECT_EQ(result.status, 0) << result.err;
+    return json::parse(result.out);
+  }
+  void expect_failure(const std::string& arguments, const std::string& message) const {
+    const outcome result = run(arguments);
+    EXPECT_NE(result.status, 0);
+    EXPECT_EQ(result.out, "");
+    EXPECT_THAT(result.err, HasSubstr(message));
+  }
+
+  temporary_folder folder;
+  std::string model = fmt::format(" --model '{}'", fixture_folder("gpt2").string());
+};
+
+TEST_F(Cli, GenerateStreamsWhatItReportsAsJson) {
+  const std::string command = "generate --prompt 'the cat' --max-tokens 9 --temperature 0.5 --seed 1 --ignore-eos" + model;
+  const json result = run_json(command + " --json");
+  EXPECT_EQ(result["token_ids"].size(), 9);
+  EXPECT_EQ(result["finish_reason"], "length");
+  EXPECT_EQ(result["prompt_token_ids"], run_json("tokenize" + model, "the cat"));
+  EXPECT_EQ(run(command).out, result["text"].get<std::string>() + "\n");
+}
+
+TEST_F(Cli, GenerateRunsAFileInOrder) {
+  write_file(folder / "p.jsonl", "\xEF\xBB\xBF{\"prompt\": \"one\"}\r\n\r\n{\"id\": 2, \"prompt\": \"two, longer\"}");
+  const std::string command = "generate --max-tokens 5 --backend cpu --json" + model;
+  EXPECT_EQ(run(command + " --prompts p.jsonl").out, run(command + " --prompt one").out + run(command + " --prompt 'two, longer'").out);
+  write_file(folder / "p.jsonl", "{\"prompt\": \"one\"}\n{\"text\": \"two\"}\n");
+  expect_failure(command + " --prompts p.jsonl", "line 2: prompt is missing");
+}
+
+TEST_F(Cli, ScoreGivesALogProbabilityForEachLaterToken) {
+  const json result = run_json("score --json" + model, "the cat sat");
+  ASSERT_EQ(result["logprobs"].size() + 1, result["token_ids"].size());
+  double mean = 0;
+  for (const double logprob : result["logprobs"]) mean += logprob / static_cast<double>(result["logprobs"].size());
+  EXPECT_NEAR(std::log(result["perplexity"].get<double>()), -mean, 1e-6);
+}
+
+TEST_F(Cli, InspectNeedsOnlyAConfig) {
+  write_file(folder / "m/config.json", R"({"model_type": "llama", "hidden_size": 1024, "num_attention_heads": 16, "head_dim": 128})");
+  const json report = run_json("inspect --json --model m");
+  EXPECT_EQ(report["config"]["head_dim"], 128);
+  EXPECT_EQ(report["dtype"], (json{{"checkpoint", "float32"}, {"cuda", "bfloat16"}, {"native", "float32"}}));
+  EXPECT_EQ(report["stages"]["decode"][1]["count"], 32);
+  EXPECT_EQ(report["stages"]["decode"][1]["kernel_count"], 5);
+  EXPECT_THAT(run("inspect --model m").out, HasSubstr("stages 1 to 32, each: 5 kernels"));
+}
+
+TEST_F(Cli, BenchReportsBothRates) {
+  const json report = run_json("bench --prompt-tokens 8 --max-tokens 4 --batch 2 --threads 1 --json" + model);
+  EXPECT_GT(report["prefill_tokens_per_s"], 0);
+  EXPECT_GT(report["decode_tokens_per_s"], 0);
+}
+
+TEST_F(Cli, FailuresGoToStderrWithTheirCause) {
+  expect_failure("generate --prompt a --model ./nowhere", "nowhere");
+  expect_failure("generate" + model, "--prompt");
+  expect_failure("generate --prompt a --backend tpu" + model, "tpu");
+  expect_failure("generate --prompt a --temperature -1" + model, "temperature");
+  expect_failure("bench --shape gpt-5", "gpt-5");
+}
+
+}  // namespace cli_test

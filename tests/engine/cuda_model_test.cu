@@ -1,0 +1,108 @@
+#include <cuda_runtime.h>
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <string_view>
+#include <vector>
+
+#include "stagecraft/api/build.hpp"
+#include "stagecraft/models/llama.hpp"
+#include "support/backends.hpp"
+#include "support/errors.hpp"
+#include "support/stepwise.hpp"
+
+namespace cuda_model_test {
+
+using namespace stagecraft;
+using namespace stagecraft::test;
+
+class Cuda : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (!gpu_problem().empty()) GTEST_SKIP() << gpu_problem();
+  }
+
+  /// Prefill, then decode, at the far end of the cache.
+  std::vector<float> logits(language_model llm) const {
+    int step = 0;
+    return stepwise_logits(llm.engine(), {ids}, [&] { return step++ < 3 ? 77 : 1; })[0];
+  }
+
+  std::filesystem::path folder = fixture_folder("llama");
+  std::vector<token_id> ids = expected_ints("llama", "token_ids");
+  load_options options = options_for("float16");
+};
+
+TEST_F(Cuda, RunsOnTheCallersStreamAndMemoryEvenIfThatIsFullOfNaN) {
+  const std::vector<float> expected = logits(load_folder(folder, options));
+  const cuda_kernels::owned_stream stream = cuda_kernels::make_stream();
+  int live = 0;
+  options.stream = stream.get();
+  options.memory.allocate = [&](std::size_t bytes) {
+    void* memory = nullptr;
+    cuda_kernels::check(cudaMalloc(&memory, bytes), "allocating");
+    cuda_kernels::check(cudaMemsetAsync(memory, 0xff, bytes, stream.get()), "filling");
+    ++live;
+    return memory;
+  };
+  options.memory.release = [&](void* memory) { live -= static_cast<int>(cudaFree(memory) == cudaSuccess); };
+  language_model llm = load_folder(folder, options);
+  EXPECT_GT(live, 0);
+  EXPECT_TRUE(logits(std::move(llm)) == expected);
+  EXPECT_EQ(live, 0);
+}
+
+TEST_F(Cuda, CacheOffsetsPass32Bits) {
+  const std::vector<float> expected = logits(load_folder(folder, options));
+  options.cache_tokens = 17'000'000;  // Times 128 elements, in each of four pools.
+  std::size_t free = 0;
+  std::size_t total = 0;
+  cuda_kernels::check(cudaMemGetInfo(&free, &total), "querying memory");
+  if (free < (std::size_t{20} << 30U)) GTEST_SKIP() << "needs 20 GiB of GPU memory";
+  EXPECT_TRUE(logits(load_folder(folder, options)) == expected);
+}
+
+TEST_F(Cuda, DestroyingAModelReturnsItsMemory) {
+  std::vector<std::size_t> free(10);
+  for (std::size_t& bytes : free) {
+    load_folder(folder, options).generate("abc");
+    std::size_t total = 0;
+    cuda_kernels::check(cudaMemGetInfo(&bytes, &total), "querying memory");
+  }
+  EXPECT_GE(free.back(), free.front());
+}
+
+TEST_F(Cuda, AHeadSizeThatIsNotBuiltIsNamed) {
+  const config file = config::from_text(R"({"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 80, "num_attention_heads": 1,
+                                            "intermediate_size": 8, "vocab_size": 8})", "test");
+  EXPECT_THAT([&] { load_random(file, options); }, fails_with("head_dim is 80", "64 and 128"));
+}
+
+struct soft_sign {
+  STAGECRAFT_HOST_DEVICE float operator()(float x) const { return x / (1 + fabsf(x)); }
+};
+
+/// Llama's weights, with a user's functor after the gate.
+struct own_family : llama {
+  static auto operations(const llama_config& whole) {
+    return llama_decoder(whole, [](const llama_config& c, const weights& w) {
+      return block<in<"hidden">, out<"output">>(
+          linear<"hidden", "gate_up">(w["mlp"], {{"gate_proj", c.intermediate_size}, {"up_proj", c.intermediate_size}}),
+          pair_wise<"gate_up", "gated">({c.hidden_act}), element_wise<"gated", "bent", soft_sign>(),
+          linear<"bent", "down">(w["mlp.down_proj"], c.hidden_size), add<"down", "hidden", "output">());
+    });
+  }
+};
+
+TEST_F(Cuda, AUsersFunctorIsFusedAndMatchesItsTwin) {
+  const lowered_group first = inspect<own_family>(config::from_file(folder / "config.json")).decode.at(1).at(0);
+  EXPECT_EQ(first.name, "linear+pair_wise+element_wise");
+  EXPECT_EQ(first.kernels.size(), 1);
+  const std::vector<float> fused = logits(load_folder<own_family>(folder, options));
+  const std::vector<float> twin = logits(load_folder<own_family>(folder, options_for("native")));
+  EXPECT_LE(rms_difference(fused, twin), 1.5 * expected_floats("llama", "error_float16")[0]);
+  options.fuse = false;
+  EXPECT_TRUE(logits(load_folder<own_family>(folder, options)) == fused);
+}
+
+}  // namespace cuda_model_test

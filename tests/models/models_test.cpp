@@ -1,0 +1,210 @@
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <map>
+#include <random>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "support/backends.hpp"
+#include "support/errors.hpp"
+#include "support/stepwise.hpp"
+
+namespace models_test {
+
+using namespace stagecraft;
+using namespace stagecraft::test;
+
+/// Not ASSERT_EQ, which would print every value.
+testing::AssertionResult same_bits(std::span<const float> got, std::span<const float> wanted, int width) {
+  if (got.size() != wanted.size()) return testing::AssertionFailure() << got.size() << " values for " << wanted.size();
+  const auto [a, b] = std::ranges::mismatch(got, wanted);
+  if (a == got.end()) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << *a << " for " << *b << " at position " << (a - got.begin()) / width;
+}
+
+class Family : public testing::TestWithParam<std::tuple<std::string, std::string>> {
+ protected:
+  void SetUp() override {
+    if (backend != "native" && !gpu_problem().empty()) GTEST_SKIP() << gpu_problem();
+  }
+
+  [[nodiscard]] language_model load_fixture() const { return load_folder(fixture_folder(family), options); }
+
+  /// fp32 is within 1e-4 of the logits' range; 16 bits within 1.5 times transformers' own error.
+  void expect_reference_logits(const std::vector<float>& all) const {
+    const std::vector<float> expected = expected_floats(family, "logits");
+    const auto width = std::ssize(all) / std::ssize(ids);
+    std::vector<float> got;
+    for (const int position : expected_ints(family, "positions")) {
+      got.insert(got.end(), all.begin() + (position * width), all.begin() + ((position + 1) * width));
+    }
+    if (backend == "native") {
+      const auto [low, high] = std::ranges::minmax(expected);
+      EXPECT_THAT(got, testing::Pointwise(testing::FloatNear(1e-4F * (high - low)), expected));
+    } else {
+      EXPECT_LE(rms_difference(got, expected), 1.5 * expected_floats(family, "error_" + backend)[0]);
+    }
+  }
+
+  std::string family = std::get<0>(GetParam());
+  std::string backend = std::get<1>(GetParam());
+  load_options options = options_for(backend);
+  std::vector<token_id> ids = expected_ints(family, "token_ids");
+};
+
+TEST_P(Family, PrefillMatchesTransformers) { expect_reference_logits(load_fixture().logits(ids)); }
+
+TEST_P(Family, DecodeMatchesTransformers) {
+  expect_reference_logits(stepwise_logits(load_fixture().engine(), {ids}, [] { return 1; })[0]);
+}
+
+TEST_P(Family, ScoresMatchTransformers) {
+  const std::vector<float> expected = expected_floats(family, "logprobs");
+  const std::vector<float> got = load_fixture().score(ids).logprobs;
+  ASSERT_EQ(got.size(), expected.size());
+  // A log-probability is a difference of two values, each with a logit's error.
+  EXPECT_LE(rms_difference(got, expected), backend == "native" ? 1e-4 : 3 * expected_floats(family, "error_" + backend)[0]);
+}
+
+TEST_P(Family, GreedyTextFollowsTheLargestLogits) {
+  language_model llm = load_fixture();
+  std::vector<token_id> text(ids.begin(), ids.begin() + 20);
+  const std::vector<token_id> made = llm.generate(text, {.max_tokens = 300, .ignore_eos = true}).token_ids;
+  if (backend == "native") {
+    EXPECT_THAT(std::span(made).first(32), testing::ElementsAreArray(expected_ints(family, "greedy")));
+  }
+  text.insert(text.end(), made.begin(), made.end());
+  const std::vector<float> logits = llm.logits(text);
+  const std::size_t width = llm.info().vocab_size;
+  for (std::size_t i = 20; i < text.size(); ++i) {
+    const auto row = std::span(logits).subspan((i - 1) * width, width);
+    ASSERT_EQ(std::ranges::max_element(row) - row.begin(), text[i]) << i;
+  }
+}
+
+TEST_P(Family, BitsDependOnNeitherBatchNorChunksNorFusionNorGraphs) {
+  language_model llm = load_fixture();
+  const int width = llm.info().vocab_size;
+  const std::vector<float> alone = llm.logits(ids);
+  std::mt19937 random(width);
+  const auto expect_same = [&](language_model& runner, int sequences, int longest_chunk) {
+    std::vector<std::vector<token_id>> batch;
+    batch.reserve(sequences);
+    for (int i = 0; i < sequences; ++i) batch.emplace_back(ids.begin(), ids.end() - (std::ptrdiff_t{i} * 23));
+    for (const auto& got : stepwise_logits(runner.engine(), batch, [&] { return 1 + static_cast<int>(random() % longest_chunk); })) {
+      EXPECT_TRUE(same_bits(got, std::span(alone).first(got.size()), width)) << sequences << " x " << longest_chunk;
+    }
+  };
+  expect_same(llm, 12, 1);
+  expect_same(llm, 2, 4);
+  expect_same(llm, 3, 80);
+  options.fuse = false;
+  language_model unfused = load_fixture();
+  expect_same(unfused, 1, 1);
+  expect_same(unfused, 2, 100);
+  options.fuse = true;
+  options.eager = true;
+  options.threads = 3;
+  language_model eager = load_fixture();
+  expect_same(eager, 2, 1);
+}
+
+INSTANTIATE_TEST_SUITE_P(All, Family, testing::Combine(testing::Values("llama", "qwen3", "gpt2"), every_backend()),
+                         [](const auto& test) { return std::get<0>(test.param) + "_" + std::get<1>(test.param); });
+
+/// Random weights, exact in fp16, that keep activations near 1 and attention far from uniform.
+raw_tensors scaled_weights(const config& file, std::mt19937& random) {
+  raw_tensors tensors;
+  for (const weight_request& request : inspect(file).weights) {
+    const float scale = request.layout == weight_layout::vector ? 1 : 1.7F / std::sqrt(static_cast<float>(request.columns));
+    for (const weight_part& part : request.parts) {
+      std::vector<float> values(static_cast<std::size_t>(part.rows) * request.columns);
+      for (float& value : values) value = std::round(std::uniform_real_distribution(-scale, scale)(random) * 2048) / 2048;
+      if (part.name.ends_with("norm.weight")) std::ranges::for_each(values, [](float& value) { value = 1 + (std::round(value * 256) / 512); });
+      tensors[part.name] = f32_tensor(request.stored_shape(part), values);
+    }
+  }
+  return tensors;
+}
+
+class Twins : public testing::TestWithParam<int> {};
+
+TEST_P(Twins, TheGpuAgreesOnRandomShapes) {
+  if (!gpu_problem().empty()) GTEST_SKIP() << gpu_problem();
+  std::mt19937 random(GetParam());
+  const auto pick = [&](const std::vector<int>& choices) { return choices[(GetParam() + (random() % 2)) % choices.size()]; };
+  const int kv_heads = pick({1, 2, 3});
+  const nlohmann::json settings{{"model_type", GetParam() % 2 == 0 ? "llama" : "qwen3"},
+                                {"num_hidden_layers", 1},
+                                {"hidden_size", pick({8, 72, 520, 1096, 200})},
+                                {"intermediate_size", pick({24, 2504, 136, 6152})},
+                                {"vocab_size", pick({17, 4099, 6401, 250})},
+                                {"num_attention_heads", kv_heads * std::vector{1, 5, 6, 7, 16, 20}[GetParam() % 6]},
+                                {"num_key_value_heads", kv_heads},
+                                {"head_dim", GetParam() / 2 % 2 == 0 ? 64 : 128},
+                                {"attention_bias", random() % 2 == 0},
+                                {"mlp_bias", random() % 2 == 0},
+                                {"tie_word_embeddings", random() % 2 == 0}};
+  SCOPED_TRACE(settings.dump());
+  const config file = config::from_text(settings.dump(), "test");
+  const temporary_folder folder;
+  write_safetensors(folder / "model.safetensors", scaled_weights(file, random));
+  const safetensors_checkpoint source(folder.path());
+  language_model twin = load_weights(file, source, options_for("native"));
+  language_model gpu = load_weights(file, source, options_for("float16"));
+
+  const int width = twin.info().vocab_size;
+  std::vector<token_id> ids(pick({65, 257, 513, 255, 1100}));
+  for (token_id& id : ids) id = static_cast<token_id>(random() % width);
+  const std::vector<float> prefill = gpu.logits(ids);
+  const std::vector<float> expected = twin.logits(ids);
+  // Logits are about 1, and about a dozen values in a row are rounded to 11 bits.
+  for (std::size_t row = 0; row < ids.size(); ++row) {
+    ASSERT_LE(rms_difference(std::span(prefill).subspan(row * width, width), std::span(expected).subspan(row * width, width)), 12.0 / 2048) << row;
+  }
+  for (const auto& got : stepwise_logits(gpu.engine(), std::vector(pick({1, 8, 5, 11}), ids), [] { return 1; })) {
+    EXPECT_TRUE(same_bits(got, prefill, width));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Seeds, Twins, testing::Range(0, 12));
+
+std::vector<std::string> kernels_of(const lowered_stage& stage) {
+  std::vector<std::string> all;
+  for (const lowered_group& group : stage) all.push_back(fmt::format("{}: {}", group.name, fmt::join(group.kernels, " ")));
+  return all;
+}
+
+TEST(Inspect, ADecodeLayerIsFiveKernels) {
+  const std::map<std::string, std::vector<std::string>> layers{
+      {"llama", {"rms_norm+linear: linear", "rotary+attention: decode_attention", "linear+add: linear", "rms_norm+linear+pair_wise: linear", "linear+add: linear"}},
+      {"qwen3", {"rms_norm+linear: linear", "head_norm+rotary+attention: decode_attention", "linear+add: linear", "rms_norm+linear+pair_wise: linear", "linear+add: linear"}},
+      {"gpt2", {"layer_norm+linear: linear", "attention: decode_attention", "linear+add: linear", "layer_norm+linear+element_wise: linear", "linear+add: linear"}}};
+  for (const auto& [family, kernels] : layers) {
+    const model_outline outline = inspect(config::from_file(fixture_folder(family) / "config.json"));
+    ASSERT_EQ(outline.decode.size(), 4);
+    EXPECT_EQ(kernels_of(outline.decode[1]), kernels);
+    EXPECT_EQ(outline.decode[2], outline.decode[1]);
+  }
+}
+
+TEST(Inspect, UnderstandsOrRefusesPublishedConfigs) {
+  const std::filesystem::path folder = STAGECRAFT_SHARED_DIR "/data/configs";
+  if (!std::filesystem::exists(folder)) GTEST_SKIP() << folder << " is not there";
+  const auto outline = [&](const std::string& name) { return inspect(config::from_file(folder / (name + ".json"))); };
+  // Published parameter counts. Tied weights are held once, whatever the regime.
+  for (const auto& [name, parameters] : std::map<std::string, double>{{"llama-3.2-1b-instruct", 1'235'814'400}, {"llama-3-8b", 8'030'261'248},
+                                                                       {"llama-2-7b", 6'738'415'616}, {"qwen3-1.7b", 1'720'574'976}, {"gpt2-xl", 1'557'611'200}}) {
+    const memory_need need = outline(name).info.memory;
+    EXPECT_NEAR(static_cast<double>(need.weight_bytes), 2 * parameters, 2e5) << name;
+    EXPECT_LT(need.arena_bytes, 256 << 20) << name;
+  }
+  EXPECT_EQ(outline("llama-3.2-1b-instruct").settings["rope_scaling"]["factor"], 32);
+  EXPECT_THAT([&] { outline("mixtral-8x7b"); }, fails_with("model_type", "mixtral", "llama, qwen3, gpt2"));
+  EXPECT_THAT([&] { outline("qwen3-32b-fp8"); }, fails_with("quantization_config"));
+}
+
+}  // namespace models_test
