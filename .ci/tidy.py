@@ -22,7 +22,6 @@ FLAGS = [
     "-Iinclude",
     "-Itests",
     "-isystem/usr/include/eigen3",
-    "-DFMT_HEADER_ONLY",
     '-DSTAGECRAFT_SOURCE_DIR="."',
     '-DSTAGECRAFT_SHARED_DIR="."',
     '-DSTAGECRAFT_CLI="stagecraft"',

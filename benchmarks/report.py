@@ -19,7 +19,9 @@ CPU_SHAPES = ["smollm2-135m", "qwen3-0.6b"]
 
 
 def stagecraft(command: str, shape: str, *flags: str) -> dict[str, Any]:
-    output = subprocess.run([PROGRAM, command, "--shape", shape, "--json", *flags], check=True, stdout=subprocess.PIPE)
+    output = subprocess.run(
+        [PROGRAM, command, "--shape", shape, "--json", *flags], check=True, stdout=subprocess.PIPE
+    )
     return dict(json.loads(output.stdout))
 
 
@@ -43,9 +45,13 @@ def gpu_rows(wanted: str) -> Iterator[str]:
         outline = stagecraft("inspect", shape)
         peer_ms = torch_peers.compiled_step_ms(outline["config"], batch=1, tokens=1, context=256)
         torch.cuda.empty_cache()
-        ours = stagecraft("bench", shape, "--backend", "cuda", "--prompt-tokens", "128", "--max-tokens", "128")
+        ours = stagecraft(
+            "bench", shape, "--backend", "cuda", "--prompt-tokens", "128", "--max-tokens", "128"
+        )
         whole = peer_ms * ours["output_tokens_per_s"] / 1e3
-        figures = row(name, 1e3 / ours["decode_tokens_per_s"], peer_ms, 2e3 * streamed_elements(outline) / bandwidth)
+        figures = row(
+            name, 1e3 / ours["decode_tokens_per_s"], peer_ms, 2e3 * streamed_elements(outline) / bandwidth
+        )
         yield f"{figures}  target {target}x; with the prompt's time too {whole:.2f}x"
     if wanted in "startup llama-3.2-1b":
         yield measure_startup(PROGRAM, stagecraft("inspect", "llama-3.2-1b"))
@@ -62,7 +68,9 @@ def cpu_rows(wanted: str) -> Iterator[str]:
         peer_ms = torch_peers.transformers_token_ms(outline["family"], outline["config"], 32, 32)
         sizes = ["--prompt-tokens", "32", "--max-tokens", "32", "--runs", "3"]
         ours = stagecraft("bench", shape, "--backend", "cpu", "--threads", str(threads), *sizes)
-        yield row(name, 1e3 / ours["decode_tokens_per_s"], peer_ms, 4e3 * streamed_elements(outline) / bandwidth)
+        yield row(
+            name, 1e3 / ours["decode_tokens_per_s"], peer_ms, 4e3 * streamed_elements(outline) / bandwidth
+        )
 
 
 def main() -> None:

@@ -26,14 +26,26 @@ def write_checkpoint(folder: Path, outline: dict[str, Any]) -> None:
         words.append("".join(merges[-1]))
     bytes_step = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
     model = {"type": "BPE", "vocab": {word: index for index, word in enumerate(words)}, "merges": merges}
-    (folder / "tokenizer.json").write_text(json.dumps({"pre_tokenizer": bytes_step, "decoder": bytes_step, "model": model}))
+    (folder / "tokenizer.json").write_text(
+        json.dumps({"pre_tokenizer": bytes_step, "decoder": bytes_step, "model": model})
+    )
 
 
 def measure_startup(program: Path, outline: dict[str, Any]) -> str:
     seconds, used = [], 0
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(Path(folder), outline)
-        flags = ["--model", folder, "--backend", "cuda", "--prompt", "hello", "--max-tokens", "300", "--ignore-eos"]
+        flags = [
+            "--model",
+            folder,
+            "--backend",
+            "cuda",
+            "--prompt",
+            "hello",
+            "--max-tokens",
+            "300",
+            "--ignore-eos",
+        ]
         for _ in range(3):
             free = torch.cuda.mem_get_info()[0]
             start = time.perf_counter()

@@ -68,7 +68,9 @@ def compiled_step_ms(settings: Settings, batch: int, tokens: int, context: int) 
         a, b = x.chunk(2, -1)
         return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
-    def before_attention(x: Tensor, w: Layer, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def before_attention(
+        x: Tensor, w: Layer, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor
+    ) -> Tensor:
         batch, tokens, _ = x.shape
         parts = functional.linear(norm(x, w["norm1"]), w["qkv"]).split([q_width, kv_width, kv_width], -1)
         q, k, v = (p.view(batch, tokens, -1, head_size).transpose(1, 2) for p in parts)
@@ -84,7 +86,9 @@ def compiled_step_ms(settings: Settings, batch: int, tokens: int, context: int) 
     def head(x: Tensor) -> Tensor:
         return functional.linear(norm(x[:, -1], final_norm), table).argmax(-1)
 
-    before, after, last = (torch.compile(part, dynamic=False) for part in (before_attention, after_attention, head))
+    before, after, last = (
+        torch.compile(part, dynamic=False) for part in (before_attention, after_attention, head)
+    )
     caches = [[random(batch, kv_heads, context, head_size) for _ in "kv"] for _ in layers]
     ids = torch.randint(settings["vocab_size"], (batch, tokens), device="cuda")
     cos, sin = (random(tokens, head_size // 2, scale=0.7) for _ in "cs")
@@ -93,7 +97,9 @@ def compiled_step_ms(settings: Settings, batch: int, tokens: int, context: int) 
         x = table[ids]
         for w, (keys, values) in zip(layers, caches, strict=True):
             q = before(x, w, cos, sin, keys[:, :, -tokens:], values[:, :, -tokens:])
-            attended = functional.scaled_dot_product_attention(q, keys, values, is_causal=tokens > 1, enable_gqa=True)
+            attended = functional.scaled_dot_product_attention(
+                q, keys, values, is_causal=tokens > 1, enable_gqa=True
+            )
             x = after(x, attended, w)
         return last(x)
 
@@ -118,7 +124,9 @@ def best_seconds(work: Callable[[], object], device: str) -> float:
 def transformers_token_ms(family: str, settings: Settings, prompt_tokens: int, new_tokens: int) -> float:
     """A decoded token of transformers' own generate(), on the CPU in float32."""
     sizes = {key: value for key, value in settings.items() if not key.startswith("rope")}
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes), dtype=torch.float32).eval()
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(family, **sizes), dtype=torch.float32
+    ).eval()
     prompt = torch.randint(settings["vocab_size"], (1, prompt_tokens))
 
     def seconds(count: int) -> float:

@@ -11,24 +11,25 @@
 using namespace stagecraft;
 
 struct clipped_swiglu {
-  STAGECRAFT_HOST_DEVICE float operator()(float gate, float up) const { return fminf(gate / (1 + expf(-gate)), 1000) * up; }
+  STAGECRAFT_HOST_DEVICE float operator()(float gate, float up) const {
+    return fminf(gate / (1 + expf(-gate)), 1000) * up;
+  }
 };
 
 auto layer(const llama_config& c, const weights& w) {
   const head_shape heads = c.attention;
   return block<in<"hidden">, out<"output">>(
       rms_norm<"hidden", "normed">(w["input_layernorm"], c.rms_norm_eps),
-      linear<"normed", "qkv">(w["self_attn"], {{"q_proj", heads.query_width()}, {"k_proj", heads.kv_width()}, {"v_proj", heads.kv_width()}}),
-      rotary<"qkv", "rotated">(c.rope),
-      attention<"rotated", "attended">(heads),
-      linear<"attended", "mixed">(w["self_attn.o_proj"], c.hidden_size),
-      add<"hidden", "mixed", "middle">(),
-      yield,
-      rms_norm<"middle", "scaled">(w["post_attention_layernorm"], c.rms_norm_eps),
-      linear<"scaled", "gate_up">(w["mlp"], {{"gate_proj", c.intermediate_size}, {"up_proj", c.intermediate_size}}),
+      linear<"normed", "qkv">(
+          w["self_attn"],
+          {{"q_proj", heads.query_width()}, {"k_proj", heads.kv_width()}, {"v_proj", heads.kv_width()}}),
+      rotary<"qkv", "rotated">(c.rope), attention<"rotated", "attended">(heads),
+      linear<"attended", "mixed">(w["self_attn.o_proj"], c.hidden_size), add<"hidden", "mixed", "middle">(),
+      yield, rms_norm<"middle", "scaled">(w["post_attention_layernorm"], c.rms_norm_eps),
+      linear<"scaled", "gate_up">(w["mlp"],
+                                  {{"gate_proj", c.intermediate_size}, {"up_proj", c.intermediate_size}}),
       pair_wise<"gate_up", "gated", clipped_swiglu>(),
-      linear<"gated", "down">(w["mlp.down_proj"], c.hidden_size),
-      add<"middle", "down", "output">());
+      linear<"gated", "down">(w["mlp.down_proj"], c.hidden_size), add<"middle", "down", "output">());
 }
 
 struct clipped_llama {

@@ -21,12 +21,19 @@ struct bench_command {
   bool as_json = false;
 
   explicit bench_command(CLI::App& app) {
-    CLI::App& command = *app.add_subcommand("bench", "Time prefill and decode, on random prompts and ignoring end tokens");
+    CLI::App& command =
+        *app.add_subcommand("bench", "Time prefill and decode, on random prompts and ignoring end tokens");
     model.add_model_or_shape(command);
-    command.add_option("--prompt-tokens", prompt_tokens)->check(CLI::Range(1, 1 << 24))->capture_default_str();
+    command.add_option("--prompt-tokens", prompt_tokens)
+        ->check(CLI::Range(1, 1 << 24))
+        ->capture_default_str();
     command.add_option("--max-tokens", max_tokens)->check(CLI::Range(2, 1 << 24))->capture_default_str();
-    command.add_option("--batch", batch, "Sequences that run together")->check(CLI::Range(1, 2048))->capture_default_str();
-    command.add_option("--runs", runs, "The median is reported, after one run to warm up")->check(CLI::Range(1, 1000))->capture_default_str();
+    command.add_option("--batch", batch, "Sequences that run together")
+        ->check(CLI::Range(1, 2048))
+        ->capture_default_str();
+    command.add_option("--runs", runs, "The median is reported, after one run to warm up")
+        ->check(CLI::Range(1, 1000))
+        ->capture_default_str();
     command.add_option("--temperature", temperature)->capture_default_str();
     command.add_flag("--json", as_json, "Print JSON");
     model.add_running(command);
@@ -46,7 +53,9 @@ struct bench_command {
     for (auto& prompt : prompts) std::ranges::generate(prompt, [&] { return any_token(random); });
     timing result;
     const auto start = std::chrono::steady_clock::now();
-    const auto seconds = [&] { return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(); };
+    const auto seconds = [&] {
+      return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    };
     const auto on_token = [&](std::size_t index, stagecraft::token_id /*token*/) {
       if (result.prefill_seconds > 0) {
         ++result.decode_tokens;
@@ -54,7 +63,9 @@ struct bench_command {
         result.prefill_seconds = seconds();
       }
     };
-    llm.generate_batch(prompts, {.max_tokens = max_tokens, .temperature = temperature, .ignore_eos = true, .on_token = on_token});
+    llm.generate_batch(
+        prompts,
+        {.max_tokens = max_tokens, .temperature = temperature, .ignore_eos = true, .on_token = on_token});
     result.decode_seconds = seconds() - result.prefill_seconds;
     return result;
   }
@@ -64,9 +75,11 @@ struct bench_command {
     options.load_tokenizer = false;
     options.max_sequences = batch;
     if (options.max_context == 0) options.max_context = prompt_tokens + max_tokens;
-    stagecraft::require(options.max_context >= prompt_tokens + max_tokens, "--max-context must hold the prompt and the output");
+    stagecraft::require(options.max_context >= prompt_tokens + max_tokens,
+                        "--max-context must hold the prompt and the output");
     const auto cache_tokens = std::int64_t{batch} * stagecraft::round_up(options.max_context, 64);
-    if (options.cache_tokens == 0) options.cache_tokens = static_cast<int>(std::min<std::int64_t>(cache_tokens, 1 << 30));
+    if (options.cache_tokens == 0)
+      options.cache_tokens = static_cast<int>(std::min<std::int64_t>(cache_tokens, 1 << 30));
     stagecraft::language_model llm = model.load();
 
     std::mt19937 random(batch);
@@ -77,14 +90,20 @@ struct bench_command {
       std::ranges::sort(timings, {}, rate);
       return rate(timings[timings.size() / 2]);
     };
-    const double prefill = median([&](const timing& t) { return 1.0 * batch * prompt_tokens / t.prefill_seconds; });
+    const double prefill =
+        median([&](const timing& t) { return 1.0 * batch * prompt_tokens / t.prefill_seconds; });
     const double decode = median([](const timing& t) { return t.decode_tokens / t.decode_seconds; });
-    const double output = median([&](const timing& t) { return 1.0 * batch * max_tokens / (t.prefill_seconds + t.decode_seconds); });
+    const double output = median(
+        [&](const timing& t) { return 1.0 * batch * max_tokens / (t.prefill_seconds + t.decode_seconds); });
     const stagecraft::model_info& info = llm.info();
-    const json report{{"backend", info.backend}, {"dtype", name_of(info.type)}, {"prefill_tokens_per_s", prefill},
-                      {"decode_tokens_per_s", decode}, {"output_tokens_per_s", output}};
+    const json report{{"backend", info.backend},
+                      {"dtype", name_of(info.type)},
+                      {"prefill_tokens_per_s", prefill},
+                      {"decode_tokens_per_s", decode},
+                      {"output_tokens_per_s", output}};
     print(as_json ? report.dump() + '\n'
-                  : fmt::format("{}, {}: prefill {:.0f} tokens/s, decode {:.1f} tokens/s\n", info.backend, name_of(info.type), prefill, decode));
+                  : fmt::format("{}, {}: prefill {:.0f} tokens/s, decode {:.1f} tokens/s\n", info.backend,
+                                name_of(info.type), prefill, decode));
   }
 };
 

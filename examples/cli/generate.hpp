@@ -18,13 +18,16 @@ inline std::vector<std::string> read_prompts(const std::string& path) {
   for (std::string line; std::getline(lines, line);) {
     ++number;
     if (line.find_first_not_of(" \t\r") == std::string::npos) continue;
-    prompts.push_back(stagecraft::config::from_text(line, fmt::format("{}, line {}", path, number)).get<std::string>("prompt"));
+    prompts.push_back(stagecraft::config::from_text(line, fmt::format("{}, line {}", path, number))
+                          .get<std::string>("prompt"));
   }
   return prompts;
 }
 
 inline void print_json(const stagecraft::generation& result) {
-  const json line{{"text", result.text}, {"token_ids", result.token_ids}, {"prompt_token_ids", result.prompt_token_ids},
+  const json line{{"text", result.text},
+                  {"token_ids", result.token_ids},
+                  {"prompt_token_ids", result.prompt_token_ids},
                   {"finish_reason", name_of(result.finish)}};
   print(line.dump() + '\n');
 }
@@ -41,7 +44,10 @@ struct generate_command {
     model.add_model(command);
     CLI::App* input = command.add_option_group("input");
     input->add_option("--prompt", prompt, "The text to continue");
-    input->add_option("--prompts", prompts_file, R"(A file with one {"prompt": ...} a line; prints one JSON result a line)")->check(CLI::ExistingFile);
+    input
+        ->add_option("--prompts", prompts_file,
+                     R"(A file with one {"prompt": ...} a line; prints one JSON result a line)")
+        ->check(CLI::ExistingFile);
     input->require_option(1);
     command.add_option("--max-tokens", options.max_tokens, "The most tokens to make")->capture_default_str();
     command.add_option("--temperature", options.temperature, "0 is greedy")->capture_default_str();

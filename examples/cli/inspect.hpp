@@ -20,7 +20,10 @@ inline json describe_stages(const std::vector<stagecraft::lowered_stage>& stages
       groups.push_back({{"ops", group.name}, {"kernels", group.kernels}});
       kernels += group.kernels.size();
     }
-    all.push_back({{"first_stage", stage - stages.begin()}, {"count", next - stage}, {"kernel_count", kernels}, {"groups", groups}});
+    all.push_back({{"first_stage", stage - stages.begin()},
+                   {"count", next - stage},
+                   {"kernel_count", kernels},
+                   {"groups", groups}});
     stage = next;
   }
   return all;
@@ -28,21 +31,30 @@ inline json describe_stages(const std::vector<stagecraft::lowered_stage>& stages
 
 inline json describe(const stagecraft::model_outline& outline) {
   const stagecraft::model_info& info = outline.info;
-  return {{"family", info.family},
-          {"config", outline.settings},
-          {"dtype", {{"checkpoint", name_of(outline.stored_type)}, {"cuda", name_of(info.type)}, {"native", "float32"}}},
-          {"stages", {{"decode", describe_stages(outline.decode)}, {"prefill", describe_stages(outline.prefill)}}},
-          {"memory",
-           {{"weight_bytes", info.memory.weight_bytes}, {"arena_bytes", info.memory.arena_bytes}, {"cache_bytes", info.memory.cache_bytes},
-            {"cache_tokens", info.limits.pages * info.limits.page_tokens}, {"total_bytes", info.memory.total()}}}};
+  return {
+      {"family", info.family},
+      {"config", outline.settings},
+      {"dtype",
+       {{"checkpoint", name_of(outline.stored_type)}, {"cuda", name_of(info.type)}, {"native", "float32"}}},
+      {"stages",
+       {{"decode", describe_stages(outline.decode)}, {"prefill", describe_stages(outline.prefill)}}},
+      {"memory",
+       {{"weight_bytes", info.memory.weight_bytes},
+        {"arena_bytes", info.memory.arena_bytes},
+        {"cache_bytes", info.memory.cache_bytes},
+        {"cache_tokens", info.limits.pages * info.limits.page_tokens},
+        {"total_bytes", info.memory.total()}}}};
 }
 
 inline std::string as_text(const json& report) {
-  const auto plain = [](const json& value) { return value.is_string() ? value.get<std::string>() : value.dump(); };
+  const auto plain = [](const json& value) {
+    return value.is_string() ? value.get<std::string>() : value.dump();
+  };
   std::string text = fmt::format("family: {}\n", plain(report["family"]));
   const auto add_section = [&](const char* title, const json& section) {
     text += fmt::format("\n{}\n", title);
-    for (const auto& item : section.items()) text += fmt::format("  {:<26}{}\n", item.key(), plain(item.value()));
+    for (const auto& item : section.items())
+      text += fmt::format("  {:<26}{}\n", item.key(), plain(item.value()));
   };
   add_section("config", report["config"]);
   add_section("number format", report["dtype"]);
@@ -52,11 +64,14 @@ inline std::string as_text(const json& report) {
     for (const json& stage : regime.value()) {
       const int first = stage["first_stage"];
       const int count = stage["count"];
-      const std::string which = count == 1 ? fmt::format("stage {}", first) : fmt::format("stages {} to {}, each", first, first + count - 1);
-      text += fmt::format("  {}: {} kernel{}\n", which, plain(stage["kernel_count"]), stage["kernel_count"] == 1 ? "" : "s");
+      const std::string which = count == 1 ? fmt::format("stage {}", first)
+                                           : fmt::format("stages {} to {}, each", first, first + count - 1);
+      text += fmt::format("  {}: {} kernel{}\n", which, plain(stage["kernel_count"]),
+                          stage["kernel_count"] == 1 ? "" : "s");
       for (const json& group : stage["groups"]) {
         const auto kernels = group["kernels"].get<std::vector<std::string>>();
-        text += fmt::format("    {:<32}-> {}{}\n", plain(group["ops"]), fmt::join(kernels, ", "), kernels.empty() ? "(nothing to do)" : "");
+        text += fmt::format("    {:<32}-> {}{}\n", plain(group["ops"]), fmt::join(kernels, ", "),
+                            kernels.empty() ? "(nothing to do)" : "");
       }
     }
   }
@@ -68,7 +83,8 @@ struct inspect_command {
   bool as_json = false;
 
   explicit inspect_command(CLI::App& app) {
-    CLI::App& command = *app.add_subcommand("inspect", "Show a model's config, stages, kernels and memory; needs only config.json");
+    CLI::App& command = *app.add_subcommand(
+        "inspect", "Show a model's config, stages, kernels and memory; needs only config.json");
     model.add_model_or_shape(command);
     command.add_flag("--json", as_json, "Print JSON");
     model.add_limits(command);

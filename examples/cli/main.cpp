@@ -12,13 +12,11 @@
 int main(int argc, char** argv) try {
   CLI::App app("Runs language models", "stagecraft");
   app.require_subcommand(1);
-  // NOLINTBEGIN(misc-const-correctness): parsing fills them in
   cli::generate_command generate(app);
   cli::score_command score(app);
   cli::tokenize_command tokenize(app);
   cli::inspect_command inspect(app);
   cli::bench_command bench(app);
-  // NOLINTEND(misc-const-correctness)
   CLI11_PARSE(app, argc, argv);
 } catch (const std::bad_alloc&) {
   std::cerr << "stagecraft: out of memory\n";

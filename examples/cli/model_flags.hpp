@@ -15,15 +15,25 @@ using json = nlohmann::ordered_json;
 
 /// The configs of the shapes that speed is measured at.
 inline const std::map<std::string, json>& shapes() {
-  const auto shape = [](const char* family, int layers, int hidden, int heads, int kv_heads, int head_size, int mlp, int vocabulary, bool tied) {
-    return json{{"model_type", family}, {"num_hidden_layers", layers}, {"hidden_size", hidden}, {"num_attention_heads", heads},
-                {"num_key_value_heads", kv_heads}, {"head_dim", head_size}, {"intermediate_size", mlp}, {"vocab_size", vocabulary},
-                {"tie_word_embeddings", tied}, {"max_position_embeddings", 32768}, {"dtype", "bfloat16"}};
+  const auto shape = [](const char* family, int layers, int hidden, int heads, int kv_heads, int head_size,
+                        int mlp, int vocabulary, bool tied) {
+    return json{{"model_type", family},
+                {"num_hidden_layers", layers},
+                {"hidden_size", hidden},
+                {"num_attention_heads", heads},
+                {"num_key_value_heads", kv_heads},
+                {"head_dim", head_size},
+                {"intermediate_size", mlp},
+                {"vocab_size", vocabulary},
+                {"tie_word_embeddings", tied},
+                {"max_position_embeddings", 32768},
+                {"dtype", "bfloat16"}};
   };
-  static const std::map<std::string, json> all{{"smollm2-135m", shape("llama", 30, 576, 9, 3, 64, 1536, 49152, true)},
-                                               {"qwen3-0.6b", shape("qwen3", 28, 1024, 16, 8, 128, 3072, 151936, true)},
-                                               {"llama-3.2-1b", shape("llama", 16, 2048, 32, 8, 64, 8192, 128256, true)},
-                                               {"llama-3.1-8b", shape("llama", 32, 4096, 32, 8, 128, 14336, 128256, false)}};
+  static const std::map<std::string, json> all{
+      {"smollm2-135m", shape("llama", 30, 576, 9, 3, 64, 1536, 49152, true)},
+      {"qwen3-0.6b", shape("qwen3", 28, 1024, 16, 8, 128, 3072, 151936, true)},
+      {"llama-3.2-1b", shape("llama", 16, 2048, 32, 8, 64, 8192, 128256, true)},
+      {"llama-3.1-8b", shape("llama", 32, 4096, 32, 8, 128, 14336, 128256, false)}};
   return all;
 }
 
@@ -43,7 +53,8 @@ class model_flags {
 
   void add_limits(CLI::App& command) {
     using stagecraft::element_type;
-    add_choice<element_type>(command, "--dtype", options.type, {{"bfloat16", element_type::bf16}, {"float16", element_type::f16}},
+    add_choice<element_type>(command, "--dtype", options.type,
+                             {{"bfloat16", element_type::bf16}, {"float16", element_type::f16}},
                              "The GPU's number format; by default the checkpoint's");
     command.add_option("--max-context", options.max_context, "The most tokens of prompt and output together");
     command.add_option("--cache-tokens", options.cache_tokens, "The size of the KV cache");
@@ -52,9 +63,10 @@ class model_flags {
   void add_running(CLI::App& command) {
     using stagecraft::backend_choice;
     add_limits(command);
-    add_choice<backend_choice>(command, "--backend", options.backend,
-                               {{"native", backend_choice::native}, {"cpu", backend_choice::cpu}, {"cuda", backend_choice::cuda}},
-                               "By default the GPU, if there is one");
+    add_choice<backend_choice>(
+        command, "--backend", options.backend,
+        {{"native", backend_choice::native}, {"cpu", backend_choice::cpu}, {"cuda", backend_choice::cuda}},
+        "By default the GPU, if there is one");
     command.add_option("--device", options.device, "The GPU's index");
     command.add_option("--threads", options.threads, "By default one for each processor");
     command.add_flag("--eager", options.eager, "Launch kernels one by one, without CUDA graphs");
@@ -74,11 +86,16 @@ class model_flags {
   }
 
  private:
-  CLI::Option* model_option(CLI::App& command) { return command.add_option("--model", model_, "A folder, or a name on the Hugging Face Hub"); }
+  CLI::Option* model_option(CLI::App& command) {
+    return command.add_option("--model", model_, "A folder, or a name on the Hugging Face Hub");
+  }
 
   template <class Value>
-  static void add_choice(CLI::App& command, const char* flag, auto& target, const std::map<std::string, Value>& choices, const char* help) {
-    command.add_option_function<std::string>(flag, [&target, choices](const std::string& name) { target = choices.at(name); }, help)
+  static void add_choice(CLI::App& command, const char* flag, auto& target,
+                         const std::map<std::string, Value>& choices, const char* help) {
+    command
+        .add_option_function<std::string>(
+            flag, [&target, choices](const std::string& name) { target = choices.at(name); }, help)
         ->check(CLI::IsMember(choices));
   }
 

@@ -22,7 +22,9 @@ struct score_command {
   void run() const {
     const std::string text = read_all(std::cin, "stdin");
     const auto [ids, logprobs, perplexity] = model.load().score(text);
-    if (as_json) return print(json{{"token_ids", ids}, {"logprobs", logprobs}, {"perplexity", perplexity}}.dump() + '\n');
+    if (as_json)
+      return print(json{{"token_ids", ids}, {"logprobs", logprobs}, {"perplexity", perplexity}}.dump() +
+                   '\n');
     print(fmt::format("perplexity {:.4f} over {} tokens\n", perplexity, logprobs.size()));
   }
 };

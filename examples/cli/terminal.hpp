@@ -16,7 +16,9 @@
 /// Results go to stdout; progress and warnings to stderr.
 namespace cli {
 
-inline void print(std::string_view text) { stagecraft::require(static_cast<bool>(std::cout << text << std::flush), "cannot write to stdout"); }
+inline void print(std::string_view text) {
+  stagecraft::require(static_cast<bool>(std::cout << text << std::flush), "cannot write to stdout");
+}
 
 inline constexpr std::size_t max_input_bytes = std::size_t{1} << 30U;
 
@@ -26,7 +28,8 @@ inline std::string read_all(std::istream& input, std::string_view name) {
   for (std::string piece(1U << 16U, '\0'); input;) {
     input.read(piece.data(), std::ssize(piece));
     text.append(piece, 0, input.gcount());
-    stagecraft::require(text.size() <= max_input_bytes, "{} is larger than the limit of {} bytes", name, max_input_bytes);
+    stagecraft::require(text.size() <= max_input_bytes, "{} is larger than the limit of {} bytes", name,
+                        max_input_bytes);
   }
   stagecraft::require(input.eof(), "cannot read {}", name);
   return text.starts_with("\xEF\xBB\xBF") ? text.substr(3) : text;
@@ -46,9 +49,11 @@ class progress_bar {
     next_draw_ = now + std::chrono::milliseconds(terminal_ ? 100 : 5000);
     drawn_ = !done;
     constexpr std::size_t width = 30;
-    const std::size_t filled = state.total_bytes == 0 ? 0 : std::min(width, state.done_bytes * width / state.total_bytes);
-    std::cerr << fmt::format("{} [{:<{}}] {} / {} MB{}", label_, std::string(filled, '#'), width, state.done_bytes / 1000000,
-                             state.total_bytes / 1000000, terminal_ && !done ? '\r' : '\n');
+    const std::size_t filled =
+        state.total_bytes == 0 ? 0 : std::min(width, state.done_bytes * width / state.total_bytes);
+    std::cerr << fmt::format("{} [{:<{}}] {} / {} MB{}", label_, std::string(filled, '#'), width,
+                             state.done_bytes / 1000000, state.total_bytes / 1000000,
+                             terminal_ && !done ? '\r' : '\n');
   }
 
  private:

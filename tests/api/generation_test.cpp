@@ -33,7 +33,8 @@ TEST_P(Generation, StreamedTextIsWholeAndEqualsTheResult) {
       EXPECT_NO_THROW(static_cast<void>(nlohmann::json(text).dump()));  // It throws on broken UTF-8.
       streamed += text;
     };
-    const generation result = llm.generate("héllo", {.max_tokens = 40, .temperature = 5, .seed = seed, .on_text = on_text});
+    const generation result =
+        llm.generate("héllo", {.max_tokens = 40, .temperature = 5, .seed = seed, .on_text = on_text});
     EXPECT_EQ(streamed, result.text);
   }
 }
@@ -45,11 +46,14 @@ TEST_P(Generation, ABatchGivesEachPromptWhatItGetsAlone) {
   language_model llm = load();
   const std::vector<token_id> ids = expected_ints("qwen3", "token_ids");
   std::vector<std::vector<token_id>> prompts;
-  for (const int length : {3, 100, 1, 64, 49, 280, 5, 5, 7, 9, 2, 4, 6, 8, 10, 11, 12, 13}) prompts.emplace_back(ids.end() - length, ids.end());
+  for (const int length : {3, 100, 1, 64, 49, 280, 5, 5, 7, 9, 2, 4, 6, 8, 10, 11, 12, 13})
+    prompts.emplace_back(ids.end() - length, ids.end());
   const generate_options settings{.max_tokens = 30, .temperature = 0.8F, .seed = 42};
   const std::vector<generation> together = llm.generate_batch(prompts, settings);
-  for (std::size_t i = 0; i < prompts.size(); ++i) EXPECT_EQ(together[i].token_ids, llm.generate(prompts[i], settings).token_ids) << i;
-  EXPECT_NE(llm.generate(prompts[0], {.temperature = 9}).token_ids, llm.generate(prompts[0], {.temperature = 9}).token_ids);
+  for (std::size_t i = 0; i < prompts.size(); ++i)
+    EXPECT_EQ(together[i].token_ids, llm.generate(prompts[i], settings).token_ids) << i;
+  EXPECT_NE(llm.generate(prompts[0], {.temperature = 9}).token_ids,
+            llm.generate(prompts[0], {.temperature = 9}).token_ids);
   EXPECT_TRUE(llm.generate_batch({}).empty());
 }
 
@@ -95,24 +99,31 @@ TEST_P(Generation, BadRequestsAndThrowingCallbacksLeaveTheModelUsable) {
   language_model llm = load();
   const generation before = llm.generate("abc");
   EXPECT_THAT([&] { llm.generate(""); }, fails_with("empty"));
-  EXPECT_THAT([&] { llm.generate(std::vector<token_id>(512, 1)); }, fails_with("512 tokens", "context of 512"));
+  EXPECT_THAT([&] { llm.generate(std::vector<token_id>(512, 1)); },
+              fails_with("512 tokens", "context of 512"));
   EXPECT_THAT([&] { llm.generate(std::vector<token_id>{301}); }, fails_with("301", "vocabulary"));
   EXPECT_THAT([&] { llm.generate(std::vector<token_id>{-1}); }, fails_with("-1", "vocabulary"));
   EXPECT_THAT([&] { llm.generate("abc", {.max_tokens = 0}); }, fails_with("max_tokens"));
   EXPECT_THAT([&] { llm.generate("abc", {.temperature = NAN}); }, fails_with("temperature"));
-  EXPECT_THAT(([&] { llm.generate_batch(std::vector<std::vector<token_id>>{{1}, {}}); }), fails_with("prompt 2 of 2", "empty"));
+  EXPECT_THAT(([&] { llm.generate_batch(std::vector<std::vector<token_id>>{{1}, {}}); }),
+              fails_with("prompt 2 of 2", "empty"));
   EXPECT_THAT([&] { llm.score("a"); }, fails_with("at least 2"));
-  EXPECT_THAT([&] { llm.generate("abc", {.on_token = [&](auto, auto) { llm.generate("x"); }}); }, fails_with("callback"));
-  EXPECT_THROW(llm.generate("abc", {.on_token = [](auto, auto) { throw std::domain_error("mine"); }}), std::domain_error);
+  EXPECT_THAT([&] { llm.generate("abc", {.on_token = [&](auto, auto) { llm.generate("x"); }}); },
+              fails_with("callback"));
+  EXPECT_THROW(llm.generate("abc", {.on_token = [](auto, auto) { throw std::domain_error("mine"); }}),
+               std::domain_error);
   EXPECT_EQ(llm.generate("abc").token_ids, before.token_ids);
 }
 
 TEST_P(Generation, ThreadsShareModels) {
   language_model first = load();
   language_model second = load();
-  const auto make = [](language_model* llm) { return llm->generate("abc", {.max_tokens = 100, .ignore_eos = true}).token_ids; };
+  const auto make = [](language_model* llm) {
+    return llm->generate("abc", {.max_tokens = 100, .ignore_eos = true}).token_ids;
+  };
   std::vector<std::future<std::vector<token_id>>> results;
-  for (language_model* llm : {&first, &second, &first, &second}) results.push_back(std::async(std::launch::async, make, llm));
+  for (language_model* llm : {&first, &second, &first, &second})
+    results.push_back(std::async(std::launch::async, make, llm));
   const std::vector<token_id> expected = make(&first);
   for (auto& result : results) EXPECT_EQ(result.get(), expected);
 }
@@ -128,9 +139,11 @@ TEST_P(Generation, AProfilerGetsStagesAndOperations) {
   options.ranges = &ranges;
   load().generate("a", {.max_tokens = 1});
   ASSERT_GT(ranges.names.size(), 4);
-  EXPECT_THAT(std::span(ranges.names).first(4), testing::ElementsAre("primary0", "embedding", "primary1", testing::StartsWith("rms_norm")));
+  EXPECT_THAT(std::span(ranges.names).first(4),
+              testing::ElementsAre("primary0", "embedding", "primary1", testing::StartsWith("rms_norm")));
 }
 
-INSTANTIATE_TEST_SUITE_P(On, Generation, testing::Values("native", "bfloat16"), [](const auto& test) { return test.param; });
+INSTANTIATE_TEST_SUITE_P(On, Generation, testing::Values("native", "bfloat16"),
+                         [](const auto& test) { return test.param; });
 
 }  // namespace generation_test

@@ -18,7 +18,9 @@ using nlohmann::json;
 /// A fixture to change.
 class checkpoint_copy {
  public:
-  explicit checkpoint_copy(const std::string& family) { std::filesystem::copy(fixture_folder(family), folder.path()); }
+  explicit checkpoint_copy(const std::string& family) {
+    std::filesystem::copy(fixture_folder(family), folder.path());
+  }
 
   void edit(const std::string& file, const json& changes) const {
     json settings = json::parse(read_file(folder / file));
@@ -39,8 +41,12 @@ class Loading : public testing::TestWithParam<std::string> {
   void SetUp() override {
     if (GetParam() != "native" && !gpu_problem().empty()) GTEST_SKIP() << gpu_problem();
   }
-  [[nodiscard]] language_model load(const checkpoint_copy& copy) const { return load_folder(copy.folder.path(), options); }
-  [[nodiscard]] std::vector<float> logits(const checkpoint_copy& copy) const { return load(copy).logits(prompt); }
+  [[nodiscard]] language_model load(const checkpoint_copy& copy) const {
+    return load_folder(copy.folder.path(), options);
+  }
+  [[nodiscard]] std::vector<float> logits(const checkpoint_copy& copy) const {
+    return load(copy).logits(prompt);
+  }
   void expect_refusal(const checkpoint_copy& copy, const auto&... texts) const {
     EXPECT_THAT([&] { static_cast<void>(load(copy)); }, fails_with(texts...));
   }
@@ -126,7 +132,9 @@ TEST_P(Loading, MissingAndCutFilesAreNamed) {
 
 TEST_P(Loading, AFileCutWhileItIsReadIsAnError) {
   const checkpoint_copy copy("gpt2");
-  options.events.on_progress = [&](const progress&) { std::filesystem::resize_file(copy.folder / "model.safetensors", 9000); };
+  options.events.on_progress = [&](const progress&) {
+    std::filesystem::resize_file(copy.folder / "model.safetensors", 9000);
+  };
   expect_refusal(copy, "model.safetensors");
 }
 
@@ -139,8 +147,11 @@ TEST_P(Loading, TooLittleMemoryIsAnErrorAndTheNextLoadWorks) {
   expect_refusal(copy, "out of memory");
   options.memory = {};
   language_model small = load(copy);
-  EXPECT_THAT([&] { small.generate(std::vector<token_id>(100, 1)); }, fails_with("100 tokens", "context of 64"));
-  EXPECT_EQ(small.generate(std::vector<token_id>(60, 1), {.max_tokens = 50, .ignore_eos = true}).token_ids.size(), 4);
+  EXPECT_THAT([&] { small.generate(std::vector<token_id>(100, 1)); },
+              fails_with("100 tokens", "context of 64"));
+  EXPECT_EQ(
+      small.generate(std::vector<token_id>(60, 1), {.max_tokens = 50, .ignore_eos = true}).token_ids.size(),
+      4);
 }
 
 TEST_P(Loading, LogitsThatAreNotFiniteAreAnError) {
@@ -153,12 +164,14 @@ TEST_P(Loading, LogitsThatAreNotFiniteAreAnError) {
   EXPECT_THAT([&] { llm.score(prompt); }, fails_with("not finite"));
 }
 
-INSTANTIATE_TEST_SUITE_P(On, Loading, testing::Values("native", "bfloat16"), [](const auto& test) { return test.param; });
+INSTANTIATE_TEST_SUITE_P(On, Loading, testing::Values("native", "bfloat16"),
+                         [](const auto& test) { return test.param; });
 
 TEST(Backends, AskingForOneThatCannotRunIsAnError) {
   const auto folder = fixture_folder("llama");
   EXPECT_THROW(load_folder(folder, {.backend = backend_choice::cuda, .device = 99}), error);
-  EXPECT_THAT(([&] { load_folder<llama, cpu>(folder, {.backend = backend_choice::cuda}); }), fails_with("not in this build"));
+  EXPECT_THAT(([&] { load_folder<llama, cpu>(folder, {.backend = backend_choice::cuda}); }),
+              fails_with("not in this build"));
   EXPECT_THAT([&] { load_folder<gpt2>(folder); }, fails_with("a family of this build: gpt2"));
 }
 

@@ -26,7 +26,8 @@ class Cli : public testing::Test {
  protected:
   [[nodiscard]] outcome run(const std::string& arguments, const std::string& input = "") const {
     write_file(folder / "in", input);
-    const std::string command = fmt::format("cd '{}' && HF_HUB_OFFLINE=1 '{}' {} <in >out 2>err", folder.path().string(), STAGECRAFT_CLI, arguments);
+    const std::string command = fmt::format("cd '{}' && HF_HUB_OFFLINE=1 '{}' {} <in >out 2>err",
+                                            folder.path().string(), STAGECRAFT_CLI, arguments);
     const int status = std::system(command.c_str());  // NOLINT(bugprone-command-processor)
     return {WEXITSTATUS(status), read_file(folder / "out"), read_file(folder / "err")};
   }
@@ -47,7 +48,8 @@ class Cli : public testing::Test {
 };
 
 TEST_F(Cli, GenerateStreamsWhatItReportsAsJson) {
-  const std::string command = "generate --prompt 'the cat' --max-tokens 9 --temperature 0.5 --seed 1 --ignore-eos" + model;
+  const std::string command =
+      "generate --prompt 'the cat' --max-tokens 9 --temperature 0.5 --seed 1 --ignore-eos" + model;
   const json result = run_json(command + " --json");
   EXPECT_EQ(result["token_ids"].size(), 9);
   EXPECT_EQ(result["finish_reason"], "length");
@@ -56,9 +58,11 @@ TEST_F(Cli, GenerateStreamsWhatItReportsAsJson) {
 }
 
 TEST_F(Cli, GenerateRunsAFileInOrder) {
-  write_file(folder / "p.jsonl", "\xEF\xBB\xBF{\"prompt\": \"one\"}\r\n\r\n{\"id\": 2, \"prompt\": \"two, longer\"}");
+  write_file(folder / "p.jsonl",
+             "\xEF\xBB\xBF{\"prompt\": \"one\"}\r\n\r\n{\"id\": 2, \"prompt\": \"two, longer\"}");
   const std::string command = "generate --max-tokens 5 --backend cpu --json" + model;
-  EXPECT_EQ(run(command + " --prompts p.jsonl").out, run(command + " --prompt one").out + run(command + " --prompt 'two, longer'").out);
+  EXPECT_EQ(run(command + " --prompts p.jsonl").out,
+            run(command + " --prompt one").out + run(command + " --prompt 'two, longer'").out);
   write_file(folder / "p.jsonl", "{\"prompt\": \"one\"}\n{\"text\": \"two\"}\n");
   expect_failure(command + " --prompts p.jsonl", "line 2: prompt is missing");
 }
@@ -67,12 +71,14 @@ TEST_F(Cli, ScoreGivesALogProbabilityForEachLaterToken) {
   const json result = run_json("score --json" + model, "the cat sat");
   ASSERT_EQ(result["logprobs"].size() + 1, result["token_ids"].size());
   double mean = 0;
-  for (const double logprob : result["logprobs"]) mean += logprob / static_cast<double>(result["logprobs"].size());
+  for (const double logprob : result["logprobs"])
+    mean += logprob / static_cast<double>(result["logprobs"].size());
   EXPECT_NEAR(std::log(result["perplexity"].get<double>()), -mean, 1e-6);
 }
 
 TEST_F(Cli, InspectNeedsOnlyAConfig) {
-  write_file(folder / "m/config.json", R"({"model_type": "llama", "hidden_size": 1024, "num_attention_heads": 16, "head_dim": 128})");
+  write_file(folder / "m/config.json",
+             R"({"model_type": "llama", "hidden_size": 1024, "num_attention_heads": 16, "head_dim": 128})");
   const json report = run_json("inspect --json --model m");
   EXPECT_EQ(report["config"]["head_dim"], 128);
   EXPECT_EQ(report["dtype"], (json{{"checkpoint", "float32"}, {"cuda", "bfloat16"}, {"native", "float32"}}));

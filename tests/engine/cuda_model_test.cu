@@ -73,8 +73,10 @@ TEST_F(Cuda, DestroyingAModelReturnsItsMemory) {
 }
 
 TEST_F(Cuda, AHeadSizeThatIsNotBuiltIsNamed) {
-  const config file = config::from_text(R"({"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 80, "num_attention_heads": 1,
-                                            "intermediate_size": 8, "vocab_size": 8})", "test");
+  const config file = config::from_text(
+      R"({"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 80, "num_attention_heads": 1,
+                                            "intermediate_size": 8, "vocab_size": 8})",
+      "test");
   EXPECT_THAT([&] { load_random(file, options); }, fails_with("head_dim is 80", "64 and 128"));
 }
 
@@ -87,7 +89,8 @@ struct own_family : llama {
   static auto operations(const llama_config& whole) {
     return llama_decoder(whole, [](const llama_config& c, const weights& w) {
       return block<in<"hidden">, out<"output">>(
-          linear<"hidden", "gate_up">(w["mlp"], {{"gate_proj", c.intermediate_size}, {"up_proj", c.intermediate_size}}),
+          linear<"hidden", "gate_up">(w["mlp"],
+                                      {{"gate_proj", c.intermediate_size}, {"up_proj", c.intermediate_size}}),
           pair_wise<"gate_up", "gated">({c.hidden_act}), element_wise<"gated", "bent", soft_sign>(),
           linear<"bent", "down">(w["mlp.down_proj"], c.hidden_size), add<"down", "hidden", "output">());
     });
@@ -95,7 +98,8 @@ struct own_family : llama {
 };
 
 TEST_F(Cuda, AUsersFunctorIsFusedAndMatchesItsTwin) {
-  const lowered_group first = inspect<own_family>(config::from_file(folder / "config.json")).decode.at(1).at(0);
+  const lowered_group first =
+      inspect<own_family>(config::from_file(folder / "config.json")).decode.at(1).at(0);
   EXPECT_EQ(first.name, "linear+pair_wise+element_wise");
   EXPECT_EQ(first.kernels.size(), 1);
   const std::vector<float> fused = logits(load_folder<own_family>(folder, options));

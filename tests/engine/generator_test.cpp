@@ -24,7 +24,12 @@ token_id successor(std::span<const token_id> text) {
 class scripted_model : public model {
  public:
   scripted_model(const batch_limits& limits, int depth)
-      : info_{.family = "", .backend = "", .vocab_size = vocabulary, .max_context = limits.pages * limits.page_tokens, .limits = limits, .queue_depth = depth},
+      : info_{.family = "",
+              .backend = "",
+              .vocab_size = vocabulary,
+              .max_context = limits.pages * limits.page_tokens,
+              .limits = limits,
+              .queue_depth = depth},
         cache_(info_.max_context),
         block_(batch_packer::most_bytes(limits)),
         sampled_(limits.outputs) {}
@@ -44,7 +49,8 @@ class scripted_model : public model {
     for (int output = 0; output < batch.outputs; ++output) {
       const int token = batch.requests[output].token;
       std::vector<token_id> text;
-      for (int position = 0; position <= batch.positions[token]; ++position) text.push_back(cell(token, position));
+      for (int position = 0; position <= batch.positions[token]; ++position)
+        text.push_back(cell(token, position));
       batch.publish(output, successor(text));
     }
   }
@@ -67,9 +73,12 @@ class scripted_model : public model {
 };
 
 RC_GTEST_PROP(Generator, EveryRequestGetsWhatAPlainLoopGives, ()) {
-  const auto between = [](int low, int high) { return *rc::gen::resize(100, rc::gen::inRange(low, high + 1)); };
+  const auto between = [](int low, int high) {
+    return *rc::gen::resize(100, rc::gen::inRange(low, high + 1));
+  };
   const int sequences = between(1, 5);
-  scripted_model runner({sequences + between(0, 9), sequences, sequences, between(2, 12), between(1, 6)}, between(1, 2));
+  scripted_model runner({sequences + between(0, 9), sequences, sequences, between(2, 12), between(1, 6)},
+                        between(1, 2));
   const int context = runner.info().max_context;
   std::vector<std::vector<token_id>> prompts(between(0, 12));
   const std::vector<token_id> end_tokens{3};
@@ -83,7 +92,8 @@ RC_GTEST_PROP(Generator, EveryRequestGetsWhatAPlainLoopGives, ()) {
   for (std::size_t i = 0; i < prompts.size(); ++i) {
     std::vector<token_id> text = prompts[i];
     std::vector<token_id> made;
-    while (std::ssize(made) < requests[i].max_tokens && std::ssize(text) < context && (made.empty() || made.back() != 3)) {
+    while (std::ssize(made) < requests[i].max_tokens && std::ssize(text) < context &&
+           (made.empty() || made.back() != 3)) {
       made.push_back(text.emplace_back(successor(text)));
     }
     RC_ASSERT(results[i].token_ids == made);
@@ -93,7 +103,8 @@ RC_GTEST_PROP(Generator, EveryRequestGetsWhatAPlainLoopGives, ()) {
 
 TEST(Step, AChunkThatWouldReadOrWriteOutOfBoundsIsRefused) {
   scripted_model runner({4, 2, 2, 3, 2}, 1);
-  const auto submit = [&](const std::vector<token_id>& ids, int start, const std::vector<int>& pages, int outputs) {
+  const auto submit = [&](const std::vector<token_id>& ids, int start, const std::vector<int>& pages,
+                          int outputs) {
     return [=, &runner] { runner.submit(std::vector<chunk>{{ids, start, pages, outputs}}); };
   };
   EXPECT_THAT(submit({1, 1, 1}, 0, {0}, 1), test::fails_with("1 pages and needs 2"));

@@ -28,7 +28,8 @@ TEST(State, IsSingleAssignment) {
   EXPECT_THAT([&] { s["a"_key]; }, throws("\"a\" is missing"));
   s.set("a"_key, 1);
   EXPECT_THAT([&] { s.set("a"_key, 2); }, throws("\"a\" is written twice"));
-  EXPECT_THAT([&] { s.update("b"_key = std::make_unique<int>(5), "a"_key = 2); }, throws("\"a\" is written twice"));
+  EXPECT_THAT([&] { s.update("b"_key = std::make_unique<int>(5), "a"_key = 2); },
+              throws("\"a\" is written twice"));
   EXPECT_EQ(s.get("b"_key), nullptr);
   EXPECT_EQ(s.pop("a"_key), 1);
   s.update("b"_key = std::make_unique<int>(5), "a"_key = 2);
@@ -51,7 +52,9 @@ TEST(State, ClearsOnlyTheExpectedKeys) {
 /// Appends its letter to the text that it is handed.
 struct append : operation<"op_append"> {
   explicit append(char next) : letter(next) {}
-  auto operator()(auto& /*state*/, auto previous) const { return values{"text"_key = previous["text"_key] + letter}; }
+  auto operator()(auto& /*state*/, auto previous) const {
+    return values{"text"_key = previous["text"_key] + letter};
+  }
   char letter;
 };
 
@@ -110,7 +113,7 @@ TEST(Run, AValueDiesAtItsLastRead) {
   EXPECT_EQ(shared.use_count(), 1);
 }
 
-RC_GTEST_PROP(Run, RepeatAndChooseMatchAPlainLoop, (std::int8_t start, std::int8_t step)) {
+RC_GTEST_PROP(Run, RepeatAndChooseMatchAPlainLoop, (std::int16_t start, std::int16_t step)) {
   const auto flags = *rc::gen::resize(8, rc::gen::arbitrary<std::vector<bool>>());
   const int rounds = static_cast<int>(flags.size());
   const auto list = block<in<"x", "step">, out<"y">>(
@@ -182,7 +185,8 @@ TEST(Overlap, AlternatesWithAnOffset) {
   EXPECT_THAT(order(0), ElementsAre("a0", "b0", "a1", "b1", "a2", "b2", "a3", "b3"));
   EXPECT_THAT(order(4), ElementsAre("a0", "a1", "a2", "a3", "b0", "b1", "b2", "b3"));
   EXPECT_THAT([&] { order(5); }, throws("the offset is 5"));
-  EXPECT_THAT([&] { run_overlapped(list, text(""), sequence(append('x')), text(""), 0); }, throws("4 and 1 stages"));
+  EXPECT_THAT([&] { run_overlapped(list, text(""), sequence(append('x')), text(""), 0); },
+              throws("4 and 1 stages"));
 }
 
 /// `sum` is an anchor that takes in one `affine` on each side.
@@ -192,8 +196,12 @@ struct toy_rules {
     return Op::name.view()[0];
   }
   static constexpr bool is_anchor(char role) { return role == 's'; }
-  static constexpr bool joins_before(char /*anchor*/, char role, char following) { return role == 'a' && following == 's'; }
-  static constexpr bool joins_after(char /*anchor*/, char preceding, char role) { return role == 'a' && preceding == 's'; }
+  static constexpr bool joins_before(char /*anchor*/, char role, char following) {
+    return role == 'a' && following == 's';
+  }
+  static constexpr bool joins_after(char /*anchor*/, char preceding, char role) {
+    return role == 'a' && preceding == 's';
+  }
 };
 
 struct group_recorder {
@@ -207,7 +215,8 @@ struct group_recorder {
     groups += ' ';
   }
   void fused(auto before, auto anchor, auto after) {
-    std::apply([&](auto... members) { (add(members), ...); }, std::tuple_cat(before, std::tuple(anchor), after));
+    std::apply([&](auto... members) { (add(members), ...); },
+               std::tuple_cat(before, std::tuple(anchor), after));
     groups += ' ';
   }
   void yield() { groups += "| "; }
@@ -231,7 +240,8 @@ TEST(Fusion, CrossesBlocksButNotYieldsOrOtherReaders) {
   const sum<"x", "a", "b"> anchor;
   const affine<"b", "y"> after(3);
   EXPECT_EQ(groups_of(x_to_y(before, anchor, after)), "asa ");
-  EXPECT_EQ(groups_of(x_to_y(block<in<"x">, out<"a">>(before), block<in<"x", "a">, out<"b">>(anchor), after)), "asa ");
+  EXPECT_EQ(groups_of(x_to_y(block<in<"x">, out<"a">>(before), block<in<"x", "a">, out<"b">>(anchor), after)),
+            "asa ");
   EXPECT_EQ(groups_of(x_to_y(before, yield, anchor, after)), "a | sa ");
   EXPECT_EQ(groups_of(x_to_y(before, anchor, affine<"b", "c">(), sum<"a", "c", "y">())), "a sa s ");
   EXPECT_EQ(groups_of(block<in<"x">, out<"y", "b">>(before, anchor, after)), "as a ");

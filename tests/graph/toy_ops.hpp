@@ -17,17 +17,22 @@ struct constant : stagecraft::operation<"constant", stagecraft::writes<key<Out, 
 
 /// Out = In * factor + offset
 template <fixed_string In, fixed_string Out>
-struct affine : stagecraft::operation<"affine", stagecraft::reads<key<In, int>>, stagecraft::writes<key<Out, int>>> {
+struct affine
+    : stagecraft::operation<"affine", stagecraft::reads<key<In, int>>, stagecraft::writes<key<Out, int>>> {
   explicit affine(int times = 1, int plus = 0) : factor(times), offset(plus) {}
-  void operator()(auto& state) const { state.set(key_name<Out>{}, (state[key_name<In>{}] * factor) + offset); }
+  void operator()(auto& state) const {
+    state.set(key_name<Out>{}, (state[key_name<In>{}] * factor) + offset);
+  }
   int factor;
   int offset;
 };
 
 template <fixed_string A, fixed_string B, fixed_string Out>
-struct sum
-    : stagecraft::operation<"sum", stagecraft::reads<key<A, int>, key<B, int>>, stagecraft::writes<key<Out, int>>> {
-  void operator()(auto& state) const { state.set(key_name<Out>{}, state[key_name<A>{}] + state[key_name<B>{}]); }
+struct sum : stagecraft::operation<"sum", stagecraft::reads<key<A, int>, key<B, int>>,
+                                   stagecraft::writes<key<Out, int>>> {
+  void operator()(auto& state) const {
+    state.set(key_name<Out>{}, state[key_name<A>{}] + state[key_name<B>{}]);
+  }
 };
 
 template <fixed_string In, fixed_string Out>

@@ -19,7 +19,8 @@ using namespace stagecraft::test;
 
 /// Not ASSERT_EQ, which would print every value.
 testing::AssertionResult same_bits(std::span<const float> got, std::span<const float> wanted, int width) {
-  if (got.size() != wanted.size()) return testing::AssertionFailure() << got.size() << " values for " << wanted.size();
+  if (got.size() != wanted.size())
+    return testing::AssertionFailure() << got.size() << " values for " << wanted.size();
   const auto [a, b] = std::ranges::mismatch(got, wanted);
   if (a == got.end()) return testing::AssertionSuccess();
   return testing::AssertionFailure() << *a << " for " << *b << " at position " << (a - got.begin()) / width;
@@ -66,7 +67,8 @@ TEST_P(Family, ScoresMatchTransformers) {
   const std::vector<float> got = load_fixture().score(ids).logprobs;
   ASSERT_EQ(got.size(), expected.size());
   // A log-probability is a difference of two values, each with a logit's error.
-  EXPECT_LE(rms_difference(got, expected), backend == "native" ? 1e-4 : 3 * expected_floats(family, "error_" + backend)[0]);
+  EXPECT_LE(rms_difference(got, expected),
+            backend == "native" ? 1e-4 : 3 * expected_floats(family, "error_" + backend)[0]);
 }
 
 TEST_P(Family, GreedyTextFollowsTheLargestLogits) {
@@ -94,8 +96,10 @@ TEST_P(Family, BitsDependOnNeitherBatchNorChunksNorFusionNorGraphs) {
     std::vector<std::vector<token_id>> batch;
     batch.reserve(sequences);
     for (int i = 0; i < sequences; ++i) batch.emplace_back(ids.begin(), ids.end() - (std::ptrdiff_t{i} * 23));
-    for (const auto& got : stepwise_logits(runner.engine(), batch, [&] { return 1 + static_cast<int>(random() % longest_chunk); })) {
-      EXPECT_TRUE(same_bits(got, std::span(alone).first(got.size()), width)) << sequences << " x " << longest_chunk;
+    for (const auto& got : stepwise_logits(runner.engine(), batch,
+                                           [&] { return 1 + static_cast<int>(random() % longest_chunk); })) {
+      EXPECT_TRUE(same_bits(got, std::span(alone).first(got.size()), width))
+          << sequences << " x " << longest_chunk;
     }
   };
   expect_same(llm, 12, 1);
@@ -112,18 +116,24 @@ TEST_P(Family, BitsDependOnNeitherBatchNorChunksNorFusionNorGraphs) {
   expect_same(eager, 2, 1);
 }
 
-INSTANTIATE_TEST_SUITE_P(All, Family, testing::Combine(testing::Values("llama", "qwen3", "gpt2"), every_backend()),
-                         [](const auto& test) { return std::get<0>(test.param) + "_" + std::get<1>(test.param); });
+INSTANTIATE_TEST_SUITE_P(All, Family,
+                         testing::Combine(testing::Values("llama", "qwen3", "gpt2"), every_backend()),
+                         [](const auto& test) {
+                           return std::get<0>(test.param) + "_" + std::get<1>(test.param);
+                         });
 
 /// Random weights, exact in fp16, that keep activations near 1 and attention far from uniform.
 raw_tensors scaled_weights(const config& file, std::mt19937& random) {
   raw_tensors tensors;
   for (const weight_request& request : inspect(file).weights) {
-    const float scale = request.layout == weight_layout::vector ? 1 : 1.7F / std::sqrt(static_cast<float>(request.columns));
+    const float scale =
+        request.layout == weight_layout::vector ? 1 : 1.7F / std::sqrt(static_cast<float>(request.columns));
     for (const weight_part& part : request.parts) {
       std::vector<float> values(static_cast<std::size_t>(part.rows) * request.columns);
-      for (float& value : values) value = std::round(std::uniform_real_distribution(-scale, scale)(random) * 2048) / 2048;
-      if (part.name.ends_with("norm.weight")) std::ranges::for_each(values, [](float& value) { value = 1 + (std::round(value * 256) / 512); });
+      for (float& value : values)
+        value = std::round(std::uniform_real_distribution(-scale, scale)(random) * 2048) / 2048;
+      if (part.name.ends_with("norm.weight"))
+        std::ranges::for_each(values, [](float& value) { value = 1 + (std::round(value * 256) / 512); });
       tensors[part.name] = f32_tensor(request.stored_shape(part), values);
     }
   }
@@ -135,19 +145,22 @@ class Twins : public testing::TestWithParam<int> {};
 TEST_P(Twins, TheGpuAgreesOnRandomShapes) {
   if (!gpu_problem().empty()) GTEST_SKIP() << gpu_problem();
   std::mt19937 random(GetParam());
-  const auto pick = [&](const std::vector<int>& choices) { return choices[(GetParam() + (random() % 2)) % choices.size()]; };
+  const auto pick = [&](const std::vector<int>& choices) {
+    return choices[(GetParam() + (random() % 2)) % choices.size()];
+  };
   const int kv_heads = pick({1, 2, 3});
-  const nlohmann::json settings{{"model_type", GetParam() % 2 == 0 ? "llama" : "qwen3"},
-                                {"num_hidden_layers", 1},
-                                {"hidden_size", pick({8, 72, 520, 1096, 200})},
-                                {"intermediate_size", pick({24, 2504, 136, 6152})},
-                                {"vocab_size", pick({17, 4099, 6401, 250})},
-                                {"num_attention_heads", kv_heads * std::vector{1, 5, 6, 7, 16, 20}[GetParam() % 6]},
-                                {"num_key_value_heads", kv_heads},
-                                {"head_dim", GetParam() / 2 % 2 == 0 ? 64 : 128},
-                                {"attention_bias", random() % 2 == 0},
-                                {"mlp_bias", random() % 2 == 0},
-                                {"tie_word_embeddings", random() % 2 == 0}};
+  const nlohmann::json settings{
+      {"model_type", GetParam() % 2 == 0 ? "llama" : "qwen3"},
+      {"num_hidden_layers", 1},
+      {"hidden_size", pick({8, 72, 520, 1096, 200})},
+      {"intermediate_size", pick({24, 2504, 136, 6152})},
+      {"vocab_size", pick({17, 4099, 6401, 250})},
+      {"num_attention_heads", kv_heads * std::vector{1, 5, 6, 7, 16, 20}[GetParam() % 6]},
+      {"num_key_value_heads", kv_heads},
+      {"head_dim", GetParam() / 2 % 2 == 0 ? 64 : 128},
+      {"attention_bias", random() % 2 == 0},
+      {"mlp_bias", random() % 2 == 0},
+      {"tie_word_embeddings", random() % 2 == 0}};
   SCOPED_TRACE(settings.dump());
   const config file = config::from_text(settings.dump(), "test");
   const temporary_folder folder;
@@ -163,9 +176,13 @@ TEST_P(Twins, TheGpuAgreesOnRandomShapes) {
   const std::vector<float> expected = twin.logits(ids);
   // Logits are about 1, and about a dozen values in a row are rounded to 11 bits.
   for (std::size_t row = 0; row < ids.size(); ++row) {
-    ASSERT_LE(rms_difference(std::span(prefill).subspan(row * width, width), std::span(expected).subspan(row * width, width)), 12.0 / 2048) << row;
+    ASSERT_LE(rms_difference(std::span(prefill).subspan(row * width, width),
+                             std::span(expected).subspan(row * width, width)),
+              12.0 / 2048)
+        << row;
   }
-  for (const auto& got : stepwise_logits(gpu.engine(), std::vector(pick({1, 8, 5, 11}), ids), [] { return 1; })) {
+  for (const auto& got :
+       stepwise_logits(gpu.engine(), std::vector(pick({1, 8, 5, 11}), ids), [] { return 1; })) {
     EXPECT_TRUE(same_bits(got, prefill, width));
   }
 }
@@ -174,15 +191,22 @@ INSTANTIATE_TEST_SUITE_P(Seeds, Twins, testing::Range(0, 12));
 
 std::vector<std::string> kernels_of(const lowered_stage& stage) {
   std::vector<std::string> all;
-  for (const lowered_group& group : stage) all.push_back(fmt::format("{}: {}", group.name, fmt::join(group.kernels, " ")));
+  for (const lowered_group& group : stage)
+    all.push_back(fmt::format("{}: {}", group.name, fmt::join(group.kernels, " ")));
   return all;
 }
 
 TEST(Inspect, ADecodeLayerIsFiveKernels) {
   const std::map<std::string, std::vector<std::string>> layers{
-      {"llama", {"rms_norm+linear: linear", "rotary+attention: decode_attention", "linear+add: linear", "rms_norm+linear+pair_wise: linear", "linear+add: linear"}},
-      {"qwen3", {"rms_norm+linear: linear", "head_norm+rotary+attention: decode_attention", "linear+add: linear", "rms_norm+linear+pair_wise: linear", "linear+add: linear"}},
-      {"gpt2", {"layer_norm+linear: linear", "attention: decode_attention", "linear+add: linear", "layer_norm+linear+element_wise: linear", "linear+add: linear"}}};
+      {"llama",
+       {"rms_norm+linear: linear", "rotary+attention: decode_attention", "linear+add: linear",
+        "rms_norm+linear+pair_wise: linear", "linear+add: linear"}},
+      {"qwen3",
+       {"rms_norm+linear: linear", "head_norm+rotary+attention: decode_attention", "linear+add: linear",
+        "rms_norm+linear+pair_wise: linear", "linear+add: linear"}},
+      {"gpt2",
+       {"layer_norm+linear: linear", "attention: decode_attention", "linear+add: linear",
+        "layer_norm+linear+element_wise: linear", "linear+add: linear"}}};
   for (const auto& [family, kernels] : layers) {
     const model_outline outline = inspect(config::from_file(fixture_folder(family) / "config.json"));
     ASSERT_EQ(outline.decode.size(), 4);
@@ -194,10 +218,16 @@ TEST(Inspect, ADecodeLayerIsFiveKernels) {
 TEST(Inspect, UnderstandsOrRefusesPublishedConfigs) {
   const std::filesystem::path folder = STAGECRAFT_SHARED_DIR "/data/configs";
   if (!std::filesystem::exists(folder)) GTEST_SKIP() << folder << " is not there";
-  const auto outline = [&](const std::string& name) { return inspect(config::from_file(folder / (name + ".json"))); };
+  const auto outline = [&](const std::string& name) {
+    return inspect(config::from_file(folder / (name + ".json")));
+  };
   // Published parameter counts. Tied weights are held once, whatever the regime.
-  for (const auto& [name, parameters] : std::map<std::string, double>{{"llama-3.2-1b-instruct", 1'235'814'400}, {"llama-3-8b", 8'030'261'248},
-                                                                       {"llama-2-7b", 6'738'415'616}, {"qwen3-1.7b", 1'720'574'976}, {"gpt2-xl", 1'557'611'200}}) {
+  for (const auto& [name, parameters] :
+       std::map<std::string, double>{{"llama-3.2-1b-instruct", 1'235'814'400},
+                                     {"llama-3-8b", 8'030'261'248},
+                                     {"llama-2-7b", 6'738'415'616},
+                                     {"qwen3-1.7b", 1'720'574'976},
+                                     {"gpt2-xl", 1'557'611'200}}) {
     const memory_need need = outline(name).info.memory;
     EXPECT_NEAR(static_cast<double>(need.weight_bytes), 2 * parameters, 2e5) << name;
     EXPECT_LT(need.arena_bytes, 256 << 20) << name;

@@ -38,7 +38,9 @@ PROMPTS = [
 
 
 def stagecraft(*arguments):
-    return subprocess.run([BIN / "stagecraft", *arguments], check=True, stdout=subprocess.PIPE, text=True).stdout
+    return subprocess.run(
+        [BIN / "stagecraft", *arguments], check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
 
 
 def reference(folder, dtype):
@@ -69,7 +71,9 @@ def check_logits(label, folder, ids, exact, backend):
     same = np.array_equal(*ours)
     passed = same and all(error <= limit for error in errors)
     verdict = "ok" if passed else "FAILED"
-    print(f"{label} {backend}: {errors[0]:.2e} {measure} {limit:.2e}; decode has the same bits: {same}: {verdict}")
+    print(
+        f"{label} {backend}: {errors[0]:.2e} {measure} {limit:.2e}; decode has the same bits: {same}: {verdict}"
+    )
     return passed, largest
 
 
@@ -83,7 +87,11 @@ def greedy(folder, backend):
 
 
 def text(name, *backends):
-    folder = name if Path(name).is_dir() else snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"], ignore_patterns=["*/*"])
+    folder = (
+        name
+        if Path(name).is_dir()
+        else snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"], ignore_patterns=["*/*"])
+    )
     tokenizer, model = Tokenizer.from_file(f"{folder}/tokenizer.json"), reference(folder, torch.float32)
     model.generation_config = GenerationConfig(do_sample=False, max_new_tokens=NEW_TOKENS, pad_token_id=0)
     prompts = [tokenizer.encode(prompt).ids for prompt in PROMPTS]
@@ -104,8 +112,13 @@ def text(name, *backends):
             rows = logits_of(model, prompt + result["token_ids"])[len(prompt) - 1 : -1]
             gap = max(gap, float((rows.max(-1) - rows[range(NEW_TOKENS), result["token_ids"]]).max()))
         within &= equal == len(PROMPTS) if backend == "native" else gap <= noise
-        print(f"  {equal} of {len(PROMPTS)} texts equal fp32's; the worst token is {gap:.3f} below fp32's best", end="")
-        print(f" (allowed: {noise:.3f}): {'ok' if within else 'FAILED'}\n  {PROMPTS[0]!r} -> {results[0]['text'][:110]!r}")
+        print(
+            f"  {equal} of {len(PROMPTS)} texts equal fp32's; the worst token is {gap:.3f} below fp32's best",
+            end="",
+        )
+        print(
+            f" (allowed: {noise:.3f}): {'ok' if within else 'FAILED'}\n  {PROMPTS[0]!r} -> {results[0]['text'][:110]!r}"
+        )
         passed &= within
     return passed
 
@@ -119,7 +132,11 @@ def shapes(*backends):
         del settings["rope_scaling"], settings["rope_theta"]
         if name.startswith("llama"):
             scaling = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-            settings["rope_parameters"] |= {"rope_type": "llama3", "original_max_position_embeddings": 8192, **scaling}
+            settings["rope_parameters"] |= {
+                "rope_type": "llama3",
+                "original_max_position_embeddings": 8192,
+                **scaling,
+            }
         if name == "llama-3.1-8b":
             name, settings["num_hidden_layers"] = "llama-3.1-8b (4 layers)", 4
         configs[name] = AutoConfig.for_model(report["family"], **settings)

@@ -41,11 +41,15 @@ def train_llama(folder):
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    tokenizer.train_from_iterator([text], trainers.BpeTrainer(vocab_size=1024, initial_alphabet=alphabet, show_progress=False))
+    tokenizer.train_from_iterator(
+        [text], trainers.BpeTrainer(vocab_size=1024, initial_alphabet=alphabet, show_progress=False)
+    )
     ids = torch.tensor(tokenizer.encode(text).ids, device=device)
     torch.manual_seed(0)
     sizes = {"hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = LlamaConfig(vocab_size=tokenizer.get_vocab_size(), num_hidden_layers=4, attention_dropout=0.1, **sizes)
+    config = LlamaConfig(
+        vocab_size=tokenizer.get_vocab_size(), num_hidden_layers=4, attention_dropout=0.1, **sizes
+    )
     model = AutoModelForCausalLM.from_config(config).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0.1)
     windows, deadline = ids.unfold(0, 640, 1), time.monotonic() + 60

@@ -23,14 +23,16 @@ inline std::string gpu_problem() {
 /// "native", or the GPU in "bfloat16" or "float16".
 inline load_options options_for(const std::string& backend) {
   if (backend == "native") return {.backend = backend_choice::native};
-  return {.backend = backend_choice::cuda, .type = backend == "bfloat16" ? element_type::bf16 : element_type::f16};
+  return {.backend = backend_choice::cuda,
+          .type = backend == "bfloat16" ? element_type::bf16 : element_type::f16};
 }
 
 inline auto every_backend() { return testing::Values("native", "bfloat16", "float16"); }
 
 /// A fixture's values from transformers.
 inline std::vector<float> expected_floats(const std::string& family, const std::string& name) {
-  return read_floats(safetensors_checkpoint::from_file(fixture_folder(family) / "expected.safetensors"), name);
+  return read_floats(safetensors_checkpoint::from_file(fixture_folder(family) / "expected.safetensors"),
+                     name);
 }
 
 inline std::vector<int> expected_ints(const std::string& family, const std::string& name) {

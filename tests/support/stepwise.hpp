@@ -12,7 +12,8 @@ namespace stagecraft::test {
 
 /// The logits after each token of each sequence. In every step, each unfinished sequence gives its next
 /// `chunk_size()` tokens. Pages are dealt out in turn from the end of the cache.
-inline std::vector<std::vector<float>> stepwise_logits(model& runner, const std::vector<std::vector<token_id>>& sequences,
+inline std::vector<std::vector<float>> stepwise_logits(model& runner,
+                                                       const std::vector<std::vector<token_id>>& sequences,
                                                        const std::function<int()>& chunk_size) {
   const model_info& info = runner.info();
   std::vector<std::vector<int>> pages(sequences.size());

@@ -19,9 +19,8 @@ namespace detail {
 template <class Family, class Backend>
 model_definition<Backend> define(const auto& settings) {
   return {Family::model_type, Family::base_prefix, settings.vocab_size, settings.max_position_embeddings,
-          [list = std::make_shared<decltype(Family::operations(settings))>(Family::operations(settings))](planner<Backend>& plan) {
-            plan.lower_model(*list);
-          }};
+          [list = std::make_shared<decltype(Family::operations(settings))>(Family::operations(settings))](
+              planner<Backend>& plan) { plan.lower_model(*list); }};
 }
 
 inline element_type stored_type(const config& file) {
@@ -41,10 +40,17 @@ template <class Family>
 model_outline family_reader<Family>::outline(const config& file, const load_options& options) {
   const auto settings = Family::read(file);
   const element_type stored = detail::stored_type(file);
-  target device = gpu_layout::describe(options.type.value_or(gpu_layout::type_for(stored)), gpu_layout::hopper_shared_bytes);
+  target device = gpu_layout::describe(options.type.value_or(gpu_layout::type_for(stored)),
+                                       gpu_layout::hopper_shared_bytes);
   device.fuse = options.fuse;
-  const lowered_model<dry_run> lowered(detail::define<Family, dry_run>(settings), device, options, std::numeric_limits<std::size_t>::max());
-  model_outline result{settings.describe(), stored, lowered.info(), lowered.plan_of({true, true}).stages, lowered.plan_of({false, false}).stages, {}};
+  const lowered_model<dry_run> lowered(detail::define<Family, dry_run>(settings), device, options,
+                                       std::numeric_limits<std::size_t>::max());
+  model_outline result{settings.describe(),
+                       stored,
+                       lowered.info(),
+                       lowered.plan_of({true, true}).stages,
+                       lowered.plan_of({false, false}).stages,
+                       {}};
   for (const auto& [request, view] : lowered.memory().weights_to_load()) result.weights.push_back(request);
   return result;
 }
@@ -55,7 +61,8 @@ std::string family_builder<Family, Backend>::problem(const load_options& options
 }
 
 template <class Family, class Backend>
-std::unique_ptr<model> family_builder<Family, Backend>::build(const config& file, const tensor_source& source, const load_options& options) {
+std::unique_ptr<model> family_builder<Family, Backend>::build(const config& file, const tensor_source& source,
+                                                              const load_options& options) {
   return make_model(detail::define<Family, Backend>(Family::read(file)), source, options);
 }
 

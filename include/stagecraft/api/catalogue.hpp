@@ -61,8 +61,10 @@ inline constexpr bool compiles_cuda = false;
 template <class Family, class Backend, class... Wanted>
 constexpr detail::backend_entry entry_for() {
   constexpr bool named = (std::derived_from<Wanted, Backend> || ...);
-  constexpr bool possible = is_prebuilt<Family, dry_run> ? is_prebuilt<Family, Backend> : std::is_same_v<Backend, native> || compiles_cuda;
-  static_assert(possible || !named, "stagecraft: that back end is not built; cuda needs nvcc, or a catalogue that has it");
+  constexpr bool possible = is_prebuilt<Family, dry_run> ? is_prebuilt<Family, Backend>
+                                                         : std::is_same_v<Backend, native> || compiles_cuda;
+  static_assert(possible || !named,
+                "stagecraft: that back end is not built; cuda needs nvcc, or a catalogue that has it");
   if constexpr (possible && (named || sizeof...(Wanted) == 0)) {
     return {&family_builder<Family, Backend>::problem, &family_builder<Family, Backend>::build};
   } else {
@@ -77,7 +79,8 @@ struct as_family_list<family_list<Families...>> : std::type_identity<family_list
 
 template <class... Wanted, class... Families>
 std::vector<detail::family_entry> entries_for(family_list<Families...> /*families*/) {
-  return {{family_reader<Families>::model_type(), entry_for<Families, native, Wanted...>(), entry_for<Families, cuda, Wanted...>()}...};
+  return {{family_reader<Families>::model_type(), entry_for<Families, native, Wanted...>(),
+           entry_for<Families, cuda, Wanted...>()}...};
 }
 
 }  // namespace STAGECRAFT_BUILD_NAMESPACE

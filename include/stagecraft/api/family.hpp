@@ -39,7 +39,8 @@ template <class Family, class Backend>
 struct family_builder {
   /// Why the back end cannot run here; empty if it can.
   static std::string problem(const load_options& options);
-  static std::unique_ptr<model> build(const config& file, const tensor_source& source, const load_options& options);
+  static std::unique_ptr<model> build(const config& file, const tensor_source& source,
+                                      const load_options& options);
 };
 
 template <class... Families>

@@ -50,14 +50,19 @@ struct text_score {
 /// ends the call and leaves the model usable.
 class language_model {
  public:
-  language_model(std::unique_ptr<model> runner, std::optional<tokenizer> vocabulary, std::vector<token_id> end_tokens)
+  language_model(std::unique_ptr<model> runner, std::optional<tokenizer> vocabulary,
+                 std::vector<token_id> end_tokens)
       : model_(std::move(runner)), tokenizer_(std::move(vocabulary)), end_tokens_(std::move(end_tokens)) {}
 
   [[nodiscard]] const model_info& info() const { return model_->info(); }
 
-  [[nodiscard]] std::vector<token_id> encode(std::string_view text) const { return vocabulary().encode(text); }
+  [[nodiscard]] std::vector<token_id> encode(std::string_view text) const {
+    return vocabulary().encode(text);
+  }
 
-  generation generate(std::string_view prompt, const generate_options& options = {}) { return generate(encode(prompt), options); }
+  generation generate(std::string_view prompt, const generate_options& options = {}) {
+    return generate(encode(prompt), options);
+  }
 
   generation generate(std::span<const token_id> prompt, const generate_options& options = {}) {
     const std::vector<token_id> ids(prompt.begin(), prompt.end());
@@ -65,8 +70,10 @@ class language_model {
   }
 
   /// Results are in the order of the prompts, and each is what its prompt gives alone.
-  std::vector<generation> generate_batch(std::span<const std::vector<token_id>> prompts, const generate_options& options = {}) {
-    require(!options.on_text || prompts.size() == 1, "on_text streams one prompt; for {}, use on_token", prompts.size());
+  std::vector<generation> generate_batch(std::span<const std::vector<token_id>> prompts,
+                                         const generate_options& options = {}) {
+    require(!options.on_text || prompts.size() == 1, "on_text streams one prompt; for {}, use on_token",
+            prompts.size());
     const std::vector<request> requests = make_requests(prompts, options);
     std::optional<text_stream> stream;
     if (options.on_text) stream.emplace(vocabulary());
@@ -74,17 +81,21 @@ class language_model {
       if (!text.empty()) options.on_text(text);
     };
     const turn exclusive(*turns_);
-    std::vector<completion> completions = generator::run(*model_, requests, [&](std::size_t index, token_id token, bool ends) {
-      if (options.on_token) options.on_token(index, token);
-      if (stream && !ends) send(stream->push(token));
-    });
+    std::vector<completion> completions =
+        generator::run(*model_, requests, [&](std::size_t index, token_id token, bool ends) {
+          if (options.on_token) options.on_token(index, token);
+          if (stream && !ends) send(stream->push(token));
+        });
     if (stream) send(stream->finish());
 
     std::vector<generation> results;
     results.reserve(prompts.size());
     for (std::size_t i = 0; i < prompts.size(); ++i) {
       auto& [ids, finish] = completions[i];
-      std::string text = tokenizer_ ? tokenizer_->decode(std::span(ids).first(ids.size() - (finish == finish_reason::stop ? 1 : 0))) : "";
+      std::string text =
+          tokenizer_
+              ? tokenizer_->decode(std::span(ids).first(ids.size() - (finish == finish_reason::stop ? 1 : 0)))
+              : "";
       results.push_back({std::move(text), std::move(ids), prompts[i], finish});
     }
     return results;
@@ -95,7 +106,8 @@ class language_model {
   text_score score(std::span<const token_id> ids) {
     const turn exclusive(*turns_);
     text_score result{{ids.begin(), ids.end()}, log_probabilities(*model_, ids)};
-    result.perplexity = std::exp(-std::accumulate(result.logprobs.begin(), result.logprobs.end(), 0.0) / static_cast<double>(result.logprobs.size()));
+    result.perplexity = std::exp(-std::accumulate(result.logprobs.begin(), result.logprobs.end(), 0.0) /
+                                 static_cast<double>(result.logprobs.size()));
     return result;
   }
 
@@ -133,12 +145,15 @@ class language_model {
     return *tokenizer_;
   }
 
-  [[nodiscard]] std::vector<request> make_requests(std::span<const std::vector<token_id>> prompts, const generate_options& options) const {
+  [[nodiscard]] std::vector<request> make_requests(std::span<const std::vector<token_id>> prompts,
+                                                   const generate_options& options) const {
     std::mt19937_64 seeds(options.seed || options.temperature == 0 ? 0 : std::random_device{}());
     std::vector<request> requests;
     requests.reserve(prompts.size());
     for (const std::vector<token_id>& prompt : prompts) {
-      requests.push_back({prompt, options.max_tokens, {options.temperature, options.seed.value_or(seeds())},
+      requests.push_back({prompt,
+                          options.max_tokens,
+                          {options.temperature, options.seed.value_or(seeds())},
                           options.ignore_eos ? std::span<const token_id>() : end_tokens_});
       try {
         check_request(requests.back(), info());

@@ -22,8 +22,10 @@ namespace stagecraft::detail {
 /// The index of the config's family. Throws if it is none of `known`, or asks for what none implements.
 inline std::size_t find_family(const config& file, const std::vector<std::string_view>& known) {
   const auto found = std::ranges::find(known, file.get<std::string>("model_type"));
-  if (found == known.end()) file.reject("model_type", fmt::format("a family of this build: {}", fmt::join(known, ", ")));
-  if (file.has("quantization_config")) file.reject("quantization_config", "none; quantised checkpoints are not implemented");
+  if (found == known.end())
+    file.reject("model_type", fmt::format("a family of this build: {}", fmt::join(known, ", ")));
+  if (file.has("quantization_config"))
+    file.reject("quantization_config", "none; quantised checkpoints are not implemented");
   return found - known.begin();
 }
 
@@ -33,10 +35,12 @@ inline family_entry find_family(const config& file, const std::vector<family_ent
   return families[find_family(file, known)];
 }
 
-inline std::unique_ptr<model> build_model(const family_entry& family, const config& file, const tensor_source& source, const load_options& options) {
+inline std::unique_ptr<model> build_model(const family_entry& family, const config& file,
+                                          const tensor_source& source, const load_options& options) {
   const bool automatic = options.backend == backend_choice::automatic;
   if (automatic || options.backend == backend_choice::cuda) {
-    const std::string problem = family.gpu.build != nullptr ? family.gpu.problem(options) : "the cuda back end is not in this build";
+    const std::string problem =
+        family.gpu.build != nullptr ? family.gpu.problem(options) : "the cuda back end is not in this build";
     if (problem.empty()) return family.gpu.build(file, source, options);
     require(automatic && family.host.build != nullptr, "{}", problem);
   }
@@ -47,27 +51,32 @@ inline std::unique_ptr<model> build_model(const family_entry& family, const conf
 /// As in transformers, a generation config that names end tokens overrides the model's.
 inline std::vector<token_id> read_end_tokens(const std::filesystem::path& folder, const config& file) {
   const std::filesystem::path path = folder / "generation_config.json";
-  const config generation = std::filesystem::exists(std::filesystem::symlink_status(path)) ? config::from_file(path) : config();
+  const config generation =
+      std::filesystem::exists(std::filesystem::symlink_status(path)) ? config::from_file(path) : config();
   return (generation.has("eos_token_id") ? generation : file).token_ids("eos_token_id");
 }
 
-inline language_model load_folder(const std::vector<family_entry>& families, const std::filesystem::path& folder, const load_options& options) {
+inline language_model load_folder(const std::vector<family_entry>& families,
+                                  const std::filesystem::path& folder, const load_options& options) {
   const config file = config::from_file(folder / "config.json");
   const family_entry family = find_family(file, families);
   std::vector<token_id> end_tokens = read_end_tokens(folder, file);
   const safetensors_checkpoint checkpoint(folder);
-  auto vocabulary = std::async(options.threads == 1 ? std::launch::deferred : std::launch::async, [&]() -> std::optional<tokenizer> {
-    if (!options.load_tokenizer) return std::nullopt;
-    return tokenizer::from_folder(folder);
-  });
+  auto vocabulary = std::async(options.threads == 1 ? std::launch::deferred : std::launch::async,
+                               [&]() -> std::optional<tokenizer> {
+                                 if (!options.load_tokenizer) return std::nullopt;
+                                 return tokenizer::from_folder(folder);
+                               });
   std::unique_ptr<model> runner = build_model(family, file, checkpoint, options);
   return {std::move(runner), vocabulary.get(), std::move(end_tokens)};
 }
 
 template <class... Families>
-model_outline outline_among(family_list<Families...> /*families*/, const config& file, const load_options& options) {
+model_outline outline_among(family_list<Families...> /*families*/, const config& file,
+                            const load_options& options) {
   constexpr std::array readers{&family_reader<Families>::outline...};
-  return readers.at(find_family(file, std::vector<std::string_view>{family_reader<Families>::model_type()...}))(file, options);
+  return readers.at(find_family(
+      file, std::vector<std::string_view>{family_reader<Families>::model_type()...}))(file, options);
 }
 
 }  // namespace stagecraft::detail
@@ -78,13 +87,16 @@ namespace STAGECRAFT_BUILD_NAMESPACE {
 /// Loads a Hugging Face folder as it is. `load`, in stagecraft.hpp, takes Hub names too.
 template <class Families = catalogue, class... Backends>
 language_model load_folder(const std::filesystem::path& folder, const load_options& options = {}) {
-  return detail::load_folder(entries_for<Backends...>(typename as_family_list<Families>::type{}), folder, options);
+  return detail::load_folder(entries_for<Backends...>(typename as_family_list<Families>::type{}), folder,
+                             options);
 }
 
 /// Loads weights from anywhere. The model has no tokenizer.
 template <class Families = catalogue, class... Backends>
-language_model load_weights(const config& file, const tensor_source& source, const load_options& options = {}) {
-  const auto family = detail::find_family(file, entries_for<Backends...>(typename as_family_list<Families>::type{}));
+language_model load_weights(const config& file, const tensor_source& source,
+                            const load_options& options = {}) {
+  const auto family =
+      detail::find_family(file, entries_for<Backends...>(typename as_family_list<Families>::type{}));
   return {detail::build_model(family, file, source, options), std::nullopt, file.token_ids("eos_token_id")};
 }
 
@@ -97,7 +109,8 @@ model_outline inspect(const config& file, const load_options& options = {}) {
 /// A model of a config's shape with random weights, for timing.
 template <class Families = catalogue, class... Backends>
 language_model load_random(const config& file, const load_options& options = {}) {
-  return load_weights<Families, Backends...>(file, random_weights(inspect<Families>(file, options).weights), options);
+  return load_weights<Families, Backends...>(file, random_weights(inspect<Families>(file, options).weights),
+                                             options);
 }
 
 }  // namespace STAGECRAFT_BUILD_NAMESPACE

@@ -26,7 +26,7 @@ class random_weights final : public tensor_source {
     for (const weight_request& request : requests) {
       for (const weight_part& part : request.parts) shapes_[part.name] = request.stored_shape(part);
     }
-    std::mt19937 engine;  // NOLINT(bugprone-random-generator-seed,cert-msc51-cpp): runs should be alike
+    std::mt19937 engine;  // The default seed, so that runs are alike.
     std::normal_distribution<float> normal(0, 0.02F);
     for (std::uint16_t& value : pool_) value = to_bf16(normal(engine));
   }
@@ -61,7 +61,9 @@ class random_weights final : public tensor_source {
  private:
   static constexpr std::size_t pool_size = 1'000'003;  // A prime, so that no two nearby rows are equal.
 
-  static std::uint16_t to_bf16(float value) { return static_cast<std::uint16_t>(std::bit_cast<std::uint32_t>(value) >> 16U); }
+  static std::uint16_t to_bf16(float value) {
+    return static_cast<std::uint16_t>(std::bit_cast<std::uint32_t>(value) >> 16U);
+  }
 
   std::map<std::string, std::vector<std::int64_t>> shapes_;
   std::vector<std::uint16_t> pool_;

@@ -24,7 +24,8 @@ class weight_loader {
   static constexpr std::size_t piece_bytes = std::size_t{4} << 20U;
 
   /// A checkpoint saved without its head leaves `base_prefix` off its names.
-  weight_loader(const tensor_source& source, std::string_view base_prefix) : source_(source), base_prefix_(base_prefix) {}
+  weight_loader(const tensor_source& source, std::string_view base_prefix)
+      : source_(source), base_prefix_(base_prefix) {}
 
   /// How many of `threads` are worth using.
   static int threads_for(std::uint64_t bytes, int threads) {
@@ -32,7 +33,9 @@ class weight_loader {
   }
 
   /// Throws, naming the tensor, if it is missing.
-  [[nodiscard]] element_type stored_type(const std::string& name) const { return source_.info(stored_name(name)).type; }
+  [[nodiscard]] element_type stored_type(const std::string& name) const {
+    return source_.info(stored_name(name)).type;
+  }
 
   /// Throws, naming the tensor, if one is missing or has another shape. Reads no data.
   void check(const weight_request& request) const {
@@ -40,13 +43,15 @@ class weight_loader {
       const std::vector<std::int64_t> expected = request.stored_shape(part);
       const std::string name = stored_name(part.name);
       const std::vector<std::int64_t> shape = source_.info(name).shape;
-      require(shape == expected, "tensor {} has shape [{}]; the config implies [{}]", name, fmt::join(shape, ", "), fmt::join(expected, ", "));
+      require(shape == expected, "tensor {} has shape [{}]; the config implies [{}]", name,
+              fmt::join(shape, ", "), fmt::join(expected, ", "));
     }
   }
 
   /// Each thread calls `make_sink()`, and then for each piece reads into `sink.buffer()`, which holds
   /// `piece_bytes`, and calls `sink.store(piece)`.
-  void load(const std::vector<std::pair<weight_request, weight_view>>& wanted, int threads, const observer& events, const auto& make_sink) const {
+  void load(const std::vector<std::pair<weight_request, weight_view>>& wanted, int threads,
+            const observer& events, const auto& make_sink) const {
     std::vector<job> jobs;
     for (const auto& [request, target] : wanted) cut(request, target, jobs);
     std::uint64_t total_bytes = 0;
@@ -60,7 +65,8 @@ class weight_loader {
         for (std::size_t i = next_job++; i < jobs.size(); i = next_job++) {
           source_.read(jobs[i].name, jobs[i].offset, {sink.buffer(), jobs[i].bytes});
           sink.store(jobs[i].piece);
-          if (const std::uint64_t done = done_bytes += jobs[i].bytes; done < total_bytes) listener.report({"weights", done, total_bytes});
+          if (const std::uint64_t done = done_bytes += jobs[i].bytes; done < total_bytes)
+            listener.report({"weights", done, total_bytes});
         }
       } catch (...) {
         next_job = jobs.size();
@@ -68,7 +74,8 @@ class weight_loader {
       }
     };
     std::vector<std::future<void>> helpers;
-    for (int i = 1; i < threads_for(total_bytes, threads); ++i) helpers.push_back(std::async(std::launch::async, work, observer{}));
+    for (int i = 1; i < threads_for(total_bytes, threads); ++i)
+      helpers.push_back(std::async(std::launch::async, work, observer{}));
     work(events);
     for (auto& helper : helpers) helper.get();
     events.report({"weights", total_bytes, total_bytes});
@@ -96,12 +103,16 @@ class weight_loader {
       const int lines = request.transposed ? request.columns : part.rows;
       const int line_length = request.transposed ? part.rows : request.columns;
       const std::size_t line_bytes = line_length * size_of(type);
-      require(line_bytes <= piece_bytes, "tensor {} has rows of {} bytes; the limit is {}", name, line_bytes, piece_bytes);
+      require(line_bytes <= piece_bytes, "tensor {} has rows of {} bytes; the limit is {}", name, line_bytes,
+              piece_bytes);
       const int piece_lines = static_cast<int>(piece_bytes / line_bytes);
       for (int line = 0; line < lines; line += piece_lines) {
         const int count = std::min(piece_lines, lines - line);
-        jobs.push_back({name, line * line_bytes, count * line_bytes,
-                        {target, first_row + (request.transposed ? 0 : line), request.transposed ? line : 0, count, line_length, request.transposed, type}});
+        jobs.push_back({name,
+                        line * line_bytes,
+                        count * line_bytes,
+                        {target, first_row + (request.transposed ? 0 : line), request.transposed ? line : 0,
+                         count, line_length, request.transposed, type}});
       }
       first_row += part.rows;
     }

@@ -43,7 +43,9 @@ struct batch_shape {
   int longest_context = 0;  ///< A hint for dividing work; results do not depend on it.
   bool has_targets = false;
 
-  [[nodiscard]] int rows_of(const tensor& values) const { return values.rows == row_kind::tokens ? tokens : outputs; }
+  [[nodiscard]] int rows_of(const tensor& values) const {
+    return values.rows == row_kind::tokens ? tokens : outputs;
+  }
 };
 
 /// A ragged batch: runs of new tokens from several sequences, end to end. The arrays are in the back end's
@@ -62,7 +64,9 @@ struct batch_view : batch_shape {
   [[nodiscard]] STAGECRAFT_HOST_DEVICE token_id id(int token) const {
     return ids[token] >= 0 ? ids[token] : sampled[sampled_at(ids[token])];
   }
-  [[nodiscard]] STAGECRAFT_HOST_DEVICE const int* pages_of(int sequence) const { return pages + first_page[sequence]; }
+  [[nodiscard]] STAGECRAFT_HOST_DEVICE const int* pages_of(int sequence) const {
+    return pages + first_page[sequence];
+  }
 
   STAGECRAFT_HOST_DEVICE void publish(int output, token_id token) const {
     sampled[output] = token == no_token ? 0 : token;  // A step that is already queued looks this id up.

@@ -6,7 +6,6 @@
 
 #include "stagecraft/core/require.hpp"
 
-
 namespace stagecraft {
 
 /// Gives out a back end's memory, aligned to 256 bytes. `allocate` throws or returns null if it cannot.

@@ -29,7 +29,8 @@ struct kv_cache_view {
   int page_tokens = 0;
 
   /// The element at which a head's vector starts, for the sequence whose page table is `pages`.
-  [[nodiscard]] STAGECRAFT_HOST_DEVICE std::int64_t offset(const int* pages, int position, int kv_head) const {
+  [[nodiscard]] STAGECRAFT_HOST_DEVICE std::int64_t offset(const int* pages, int position,
+                                                           int kv_head) const {
     const std::int64_t page = pages[position / page_tokens];
     return ((((page * kv_heads) + kv_head) * page_tokens) + (position % page_tokens)) * head_size;
   }

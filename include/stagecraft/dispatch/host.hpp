@@ -7,7 +7,6 @@
 #include <limits>
 #include <string>
 
-
 namespace stagecraft {
 
 /// The processors that this thread may run on.
@@ -24,7 +23,8 @@ inline std::size_t available_host_bytes() {
   for (std::string word; summary >> word;) {
     if (std::size_t kib = 0; word == "MemAvailable:" && summary >> kib) available = kib * 1024;
   }
-  if (std::size_t limit = 0; std::ifstream("/sys/fs/cgroup/memory.max") >> limit) available = std::min(available, limit);
+  if (std::size_t limit = 0; std::ifstream("/sys/fs/cgroup/memory.max") >> limit)
+    available = std::min(available, limit);
   return available;
 }
 

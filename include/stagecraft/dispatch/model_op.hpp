@@ -54,7 +54,9 @@ struct model_op : operation<Name, reads<Inputs...>, writes<Output>> {
   static constexpr role fusion_role = Role;
 
   static auto inputs(const auto& state) { return std::tuple(state.get(key_name<Inputs::name>{})...); }
-  static void set_output(auto& state, typename Output::type value) { state.set(key_name<Output::name>{}, value); }
+  static void set_output(auto& state, typename Output::type value) {
+    state.set(key_name<Output::name>{}, value);
+  }
 };
 
 template <fixed_string Name, role Role, fixed_string Output, fixed_string... Inputs>

@@ -18,7 +18,7 @@ class nvtx_profiler final : public profiler {
 
   /// Null unless the environment has STAGECRAFT_NVTX=1.
   static std::unique_ptr<profiler> from_environment() {
-    const char* value = std::getenv("STAGECRAFT_NVTX");  // NOLINT(concurrency-mt-unsafe): we never set one
+    const char* value = std::getenv("STAGECRAFT_NVTX");
     if (value == nullptr || std::string_view(value) != "1") return nullptr;
     return std::make_unique<nvtx_profiler>();
   }

@@ -25,7 +25,8 @@ class planner {
  public:
   using backend = Backend;
 
-  planner(resources& memory, regime kind, plan<Backend>& result) : memory_(memory), kind_(kind), plan_(result) {}
+  planner(resources& memory, regime kind, plan<Backend>& result)
+      : memory_(memory), kind_(kind), plan_(result) {}
 
   /// Lowers a block from the key "tokens" to the key "next_tokens".
   template <class Block>
@@ -67,7 +68,8 @@ class planner {
     const std::size_t tokens = static_cast<std::size_t>(limits().pages) * limits().page_tokens;
     const std::size_t bytes = round_up(tokens * shape.kv_width() * size_of(device().type), buffer_alignment);
     const std::size_t offset = std::exchange(cache_bytes_, cache_bytes_ + (2 * bytes));
-    return {memory_.cache(offset), memory_.cache(offset + bytes), shape.kv_heads, shape.head_size, limits().page_tokens};
+    return {memory_.cache(offset), memory_.cache(offset + bytes), shape.kv_heads, shape.head_size,
+            limits().page_tokens};
   }
 
   /// Keeps `logits` readable after the step.
@@ -81,7 +83,8 @@ class planner {
   void launch(const Call& call) {
     plan_.stages.back().back().kernels.push_back(Call::kernel_name);
     const auto kernel = kernel_for(Backend{}, call);
-    plan_.launches.push_back({[call, kernel](const typename Backend::step& step) { kernel(call, step); }, call.output.rows});
+    plan_.launches.push_back(
+        {[call, kernel](const typename Backend::step& step) { kernel(call, step); }, call.output.rows});
   }
 
   // What `lower` calls.

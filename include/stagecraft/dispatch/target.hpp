@@ -25,7 +25,8 @@ struct regime {
 
   static regime at(int index) { return {(index & 1) != 0, (index & 2) != 0}; }
   static regime of(const batch_shape& batch, const target& device) {
-    return {batch.tokens <= device.few_tokens, batch.tokens == batch.sequences && batch.tokens == batch.outputs};
+    return {batch.tokens <= device.few_tokens,
+            batch.tokens == batch.sequences && batch.tokens == batch.outputs};
   }
   [[nodiscard]] int index() const { return (few_tokens ? 1 : 0) + (one_token_each ? 2 : 0); }
 };

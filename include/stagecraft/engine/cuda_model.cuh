@@ -28,7 +28,8 @@ template <class Backend>
 class cuda_model final : public model {
  public:
   /// The device must be current.
-  cuda_model(const model_definition<Backend>& definition, const tensor_source& source, const load_options& options)
+  cuda_model(const model_definition<Backend>& definition, const tensor_source& source,
+             const load_options& options)
       : device_(options.device),
         own_stream_(cuda_kernels::make_stream()),
         stream_(options.stream != nullptr ? static_cast<cudaStream_t>(options.stream) : own_stream_.get()),
@@ -44,21 +45,28 @@ class cuda_model final : public model {
     lowered_.check(loader);
     const allocator memory = stream_ordered(options.memory);
     memory_ = allocate(memory, info_.memory.total());
-    cuda_kernels::check(cudaMemsetAsync(memory_.get(), 0, info_.memory.weight_bytes, stream_), "clearing memory");
+    cuda_kernels::check(cudaMemsetAsync(memory_.get(), 0, info_.memory.weight_bytes, stream_),
+                        "clearing memory");
     lowered_.place(memory_.get());
 
-    const std::size_t block_bytes = round_up<std::size_t>(batch_packer::most_bytes(info_.limits), fetch_threads * sizeof(uint4));
-    const std::size_t slot_bytes = block_bytes + round_up(sizeof(output_result) * info_.limits.outputs, buffer_alignment);
-    const std::size_t staging_bytes = weight_loader::piece_bytes * weight_loader::threads_for(info_.memory.weight_bytes, thread_count(options));
+    const std::size_t block_bytes =
+        round_up<std::size_t>(batch_packer::most_bytes(info_.limits), fetch_threads * sizeof(uint4));
+    const std::size_t slot_bytes =
+        block_bytes + round_up(sizeof(output_result) * info_.limits.outputs, buffer_alignment);
+    const std::size_t staging_bytes =
+        weight_loader::piece_bytes *
+        weight_loader::threads_for(info_.memory.weight_bytes, thread_count(options));
     // Freeing pinned memory waits for the whole device, so the staging buffers stay until the model goes.
     pinned_ = cuda_kernels::allocate_pinned((depth * slot_bytes) + staging_bytes);
     for (int i = 0; i < depth; ++i) {
       std::byte* start = pinned_.get() + (i * slot_bytes);
-      slots_.at(i) = {start, reinterpret_cast<output_result*>(start + block_bytes), cuda_kernels::make_event()};
+      slots_.at(i) = {start, reinterpret_cast<output_result*>(start + block_bytes),
+                      cuda_kernels::make_event()};
     }
     batch_ = allocate(memory, block_bytes);
     sampled_ = allocate(memory, sizeof(token_id) * info_.limits.outputs);
-    load_weights(loader, pinned_.get() + (depth * slot_bytes), allocate(memory, staging_bytes), staging_bytes, options);
+    load_weights(loader, pinned_.get() + (depth * slot_bytes), allocate(memory, staging_bytes), staging_bytes,
+                 options);
   }
 
   [[nodiscard]] const model_info& info() const override { return info_; }
@@ -91,7 +99,8 @@ class cuda_model final : public model {
   std::vector<float> logits() override {
     const cuda_kernels::device_scope scope(device_);
     std::vector<float> all(static_cast<std::size_t>(newest_.outputs) * info_.vocab_size);
-    cuda_kernels::check(cudaMemcpyAsync(all.data(), lowered_.plan_for(newest_).logits.data, all.size() * sizeof(float), cudaMemcpyDeviceToHost, stream_),
+    cuda_kernels::check(cudaMemcpyAsync(all.data(), lowered_.plan_for(newest_).logits.data,
+                                        all.size() * sizeof(float), cudaMemcpyDeviceToHost, stream_),
                         "copying logits");
     cuda_kernels::check(cudaStreamSynchronize(stream_), "running a step");
     return all;
@@ -124,18 +133,21 @@ class cuda_model final : public model {
     }
     void store(const weight_piece& piece) {
       const std::size_t bytes = size_of(piece.type) * piece.lines * piece.line_length;
-      cuda_kernels::check(cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, stream), "copying a weight");
+      cuda_kernels::check(cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, stream),
+                          "copying a weight");
       cuda_kernels::check(cudaEventRecord(copied.get(), stream), "copying a weight");
       cuda_kernels::pack_piece(piece, device, type, stream);
     }
   };
 
-  [[nodiscard]] target describe(const model_definition<Backend>& definition, const tensor_source& source, const load_options& options) const {
+  [[nodiscard]] target describe(const model_definition<Backend>& definition, const tensor_source& source,
+                                const load_options& options) const {
     target device = gpu_layout::describe(options.type.value_or(element_type::bf16), direct_.shared_bytes());
     device.fuse = options.fuse;
     if (!options.type) {
       const weight_loader loader(source, definition.base_prefix);
-      const lowered_model<Backend> trial(definition, device, options, std::numeric_limits<std::size_t>::max());
+      const lowered_model<Backend> trial(definition, device, options,
+                                         std::numeric_limits<std::size_t>::max());
       for (const auto& [request, view] : trial.memory().weights_to_load()) {
         if (request.layout == weight_layout::vector) continue;
         device.type = gpu_layout::type_for(loader.stored_type(request.parts.front().name));
@@ -163,34 +175,41 @@ class cuda_model final : public model {
               }};
     }
     if (callers.allocate || callers.release) return callers;
-    return {[stream](std::size_t bytes) {
-              void* memory = nullptr;
-              cuda_kernels::check(cudaMallocAsync(&memory, bytes, stream), fmt::format("allocating {} bytes", bytes));
-              return memory;
-            },
-            [stream](void* memory) {
-              static_cast<void>(cudaFreeAsync(memory, stream));
-              static_cast<void>(cudaStreamSynchronize(stream));  // The pool returns memory to the device here.
-            }};
+    return {
+        [stream](std::size_t bytes) {
+          void* memory = nullptr;
+          cuda_kernels::check(cudaMallocAsync(&memory, bytes, stream),
+                              fmt::format("allocating {} bytes", bytes));
+          return memory;
+        },
+        [stream](void* memory) {
+          static_cast<void>(cudaFreeAsync(memory, stream));
+          static_cast<void>(cudaStreamSynchronize(stream));  // The pool returns memory to the device here.
+        }};
   }
 
-  void load_weights(const weight_loader& loader, std::byte* host, const buffer& device, std::size_t staging_bytes, const load_options& options) {
+  void load_weights(const weight_loader& loader, std::byte* host, const buffer& device,
+                    std::size_t staging_bytes, const load_options& options) {
     lowered_.memory().store_constants([&](void* address, const std::vector<float>& table) {
-      cuda_kernels::check(cudaMemcpyAsync(address, table.data(), table.size() * sizeof(float), cudaMemcpyHostToDevice, stream_), "copying a table");
+      cuda_kernels::check(cudaMemcpyAsync(address, table.data(), table.size() * sizeof(float),
+                                          cudaMemcpyHostToDevice, stream_),
+                          "copying a table");
     });
     std::atomic<std::size_t> next = 0;
-    loader.load(lowered_.memory().weights_to_load(), static_cast<int>(staging_bytes / weight_loader::piece_bytes), options.events, [&] {
-      const std::size_t offset = next.fetch_add(weight_loader::piece_bytes);
-      return sink{host + offset, static_cast<std::byte*>(device.get()) + offset, info_.type, stream_, cuda_kernels::device_scope(device_)};
-    });
+    loader.load(lowered_.memory().weights_to_load(),
+                static_cast<int>(staging_bytes / weight_loader::piece_bytes), options.events, [&] {
+                  const std::size_t offset = next.fetch_add(weight_loader::piece_bytes);
+                  return sink{host + offset, static_cast<std::byte*>(device.get()) + offset, info_.type,
+                              stream_, cuda_kernels::device_scope(device_)};
+                });
     cuda_kernels::check(cudaStreamSynchronize(stream_), "loading weights");
   }
 
   void enqueue(const batch_shape& shape, const slot& from, cuda_kernels::launcher& queue) const {
     // Kernels read the batch and the cache before they wait, so neither may still be changing.
     queue.break_chain();
-    queue.launch(cuda_kernels::fetch_batch_kernel<fetch_threads>, {dim3(1), fetch_threads}, reinterpret_cast<const uint4*>(from.block),
-                 static_cast<uint4*>(batch_.get()));
+    queue.launch(cuda_kernels::fetch_batch_kernel<fetch_threads>, {dim3(1), fetch_threads},
+                 reinterpret_cast<const uint4*>(from.block), static_cast<uint4*>(batch_.get()));
     queue.break_chain();
     cuda_kernels::step step{batch_packer::view(shape, static_cast<const std::byte*>(batch_.get())), &queue};
     step.batch.sampled = static_cast<token_id*>(sampled_.get());
@@ -204,7 +223,9 @@ class cuda_model final : public model {
     while (context < shape.longest_context) context *= 4;
     shape.longest_context = static_cast<int>(std::min<std::int64_t>(context, info_.max_context));
     cuda_kernels::owned_graph& graph = graphs_[{shape.sequences, shape.longest_context, index}];
-    if (!graph) graph = cuda_kernels::capture(capturing_.stream(), [&] { enqueue(shape, slots_.at(index), capturing_); });
+    if (!graph)
+      graph =
+          cuda_kernels::capture(capturing_.stream(), [&] { enqueue(shape, slots_.at(index), capturing_); });
     return graph.get();
   }
 
@@ -233,16 +254,20 @@ class cuda_model final : public model {
 
 inline std::string find_problem(cuda /*backend*/, const load_options& options) {
   int major = 0;
-  const cudaError_t status = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, options.device);
+  const cudaError_t status =
+      cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, options.device);
   if (status != cudaSuccess) {
     static_cast<void>(cudaGetLastError());
     return fmt::format("GPU {} cannot be used: {}", options.device, cudaGetErrorString(status));
   }
-  return major >= 8 ? "" : fmt::format("GPU {} has compute capability {}; 8.0 is the least", options.device, major);
+  return major >= 8
+             ? ""
+             : fmt::format("GPU {} has compute capability {}; 8.0 is the least", options.device, major);
 }
 
 template <std::derived_from<cuda> Backend>
-std::unique_ptr<model> make_model(const model_definition<Backend>& definition, const tensor_source& source, const load_options& options) {
+std::unique_ptr<model> make_model(const model_definition<Backend>& definition, const tensor_source& source,
+                                  const load_options& options) {
   const cuda_kernels::device_scope scope(options.device);
   return std::make_unique<cuda_model<Backend>>(definition, source, options);
 }

@@ -23,7 +23,9 @@ enum class finish_reason : std::uint8_t {
   length,  ///< `max_tokens` or the context was reached.
 };
 
-constexpr std::string_view name_of(finish_reason reason) { return reason == finish_reason::stop ? "stop" : "length"; }
+constexpr std::string_view name_of(finish_reason reason) {
+  return reason == finish_reason::stop ? "stop" : "length";
+}
 
 struct request {
   std::span<const token_id> prompt;
@@ -40,10 +42,12 @@ struct completion {
 /// Throws unless the model can run the request.
 inline void check_request(const request& wanted, const model_info& info) {
   require(!wanted.prompt.empty(), "the prompt is empty");
-  require(std::ssize(wanted.prompt) < info.max_context, "the prompt has {} tokens, which leaves no room in a context of {}", wanted.prompt.size(), info.max_context);
+  require(std::ssize(wanted.prompt) < info.max_context,
+          "the prompt has {} tokens, which leaves no room in a context of {}", wanted.prompt.size(),
+          info.max_context);
   require(wanted.max_tokens >= 1, "max_tokens is {}; it must be at least 1", wanted.max_tokens);
-  require(std::isfinite(wanted.sampling.temperature) && wanted.sampling.temperature >= 0, "temperature is {}; it must be 0 or more",
-          wanted.sampling.temperature);
+  require(std::isfinite(wanted.sampling.temperature) && wanted.sampling.temperature >= 0,
+          "temperature is {}; it must be 0 or more", wanted.sampling.temperature);
   require_known(wanted.prompt, info);
 }
 
@@ -61,7 +65,8 @@ class generator {
   /// Called with a request's index, its new token, and whether that is an end token.
   using token_callback = std::function<void(std::size_t, token_id, bool)>;
 
-  static std::vector<completion> run(model& runner, std::span<const request> requests, const token_callback& on_token = {}) {
+  static std::vector<completion> run(model& runner, std::span<const request> requests,
+                                     const token_callback& on_token = {}) {
     for (const request& wanted : requests) check_request(wanted, runner.info());
     generator loop(runner, requests);
     while (true) {
@@ -94,21 +99,27 @@ class generator {
   };
 
   generator(model& runner, std::span<const request> requests)
-      : model_(runner), requests_(requests), completions_(requests.size()), free_pages_(runner.info().limits.pages) {
+      : model_(runner),
+        requests_(requests),
+        completions_(requests.size()),
+        free_pages_(runner.info().limits.pages) {
     std::iota(free_pages_.rbegin(), free_pages_.rend(), 0);
   }
 
   /// Pages can be reused at once, since steps run in order.
   void retire_and_admit() {
     std::erase_if(running_, [&](const sequence& current) {
-      const bool over = current.submitted == current.length || completions_[current.index].finish == finish_reason::stop;
+      const bool over =
+          current.submitted == current.length || completions_[current.index].finish == finish_reason::stop;
       if (over) free_pages_.insert(free_pages_.end(), current.pages.rbegin(), current.pages.rend());
       return over;
     });
     const model_info& info = model_.info();
     for (; admitted_ < requests_.size() && std::ssize(running_) < info.limits.sequences; ++admitted_) {
       const request& wanted = requests_[admitted_];
-      const int length = static_cast<int>(std::min<std::int64_t>(std::ssize(wanted.prompt) + wanted.max_tokens, info.max_context)) - 1;
+      const int length = static_cast<int>(std::min<std::int64_t>(
+                             std::ssize(wanted.prompt) + wanted.max_tokens, info.max_context)) -
+                         1;
       const int pages = ceil_div(length, info.limits.page_tokens);
       if (pages > std::ssize(free_pages_)) break;
       running_.push_back({admitted_, length, {free_pages_.rbegin(), free_pages_.rbegin() + pages}});
@@ -127,7 +138,8 @@ class generator {
       if (budget == 0) break;
       const request& wanted = requests_[current.index];
       const int left = static_cast<int>(wanted.prompt.size()) - current.submitted;
-      const auto ids = left > 0 ? wanted.prompt.subspan(current.submitted, std::min(left, budget)) : std::span(&current.next, 1);
+      const auto ids = left > 0 ? wanted.prompt.subspan(current.submitted, std::min(left, budget))
+                                : std::span(&current.next, 1);
       chunks_.push_back({ids, current.submitted, current.pages, left <= budget ? 1 : 0, wanted.sampling});
       budget -= static_cast<int>(ids.size());
     }

@@ -20,7 +20,8 @@ namespace stagecraft {
 /// Runs a model's plans on the host, in fp32. A step is done by the time `submit` returns.
 class native_model final : public model {
  public:
-  native_model(const model_definition<native>& definition, const tensor_source& source, const load_options& options)
+  native_model(const model_definition<native>& definition, const tensor_source& source,
+               const load_options& options)
       : lowered_(definition, target{}, options, available_host_bytes()),
         ranges_(options.ranges),
         block_(batch_packer::most_bytes(info().limits)),
@@ -31,8 +32,11 @@ class native_model final : public model {
     memory_ = allocate(options.memory.allocate ? options.memory : heap(), info().memory.total());
     std::memset(memory_.get(), 0, info().memory.weight_bytes);
     lowered_.place(memory_.get());
-    lowered_.memory().store_constants([](void* address, const std::vector<float>& table) { std::ranges::copy(table, static_cast<float*>(address)); });
-    loader.load(lowered_.memory().weights_to_load(), thread_count(options), options.events, [] { return sink{}; });
+    lowered_.memory().store_constants([](void* address, const std::vector<float>& table) {
+      std::ranges::copy(table, static_cast<float*>(address));
+    });
+    loader.load(lowered_.memory().weights_to_load(), thread_count(options), options.events,
+                [] { return sink{}; });
     if (thread_count(options) > 1) helpers_ = std::make_unique<Eigen::ThreadPool>(thread_count(options) - 1);
   }
 
@@ -68,7 +72,9 @@ class native_model final : public model {
   };
 
   static allocator heap() {
-    return {[](std::size_t bytes) { return ::operator new(bytes, std::align_val_t{buffer_alignment}, std::nothrow); },
+    return {[](std::size_t bytes) {
+              return ::operator new(bytes, std::align_val_t{buffer_alignment}, std::nothrow);
+            },
             [](void* memory) { ::operator delete(memory, std::align_val_t{buffer_alignment}); }};
   }
 
@@ -87,7 +93,8 @@ class native_model final : public model {
 /// Why a back end cannot run here; empty if it can.
 inline std::string find_problem(native /*backend*/, const load_options& /*options*/) { return {}; }
 
-inline std::unique_ptr<model> make_model(const model_definition<native>& definition, const tensor_source& source, const load_options& options) {
+inline std::unique_ptr<model> make_model(const model_definition<native>& definition,
+                                         const tensor_source& source, const load_options& options) {
   return std::make_unique<native_model>(definition, source, options);
 }
 

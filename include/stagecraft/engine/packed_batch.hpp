@@ -13,7 +13,8 @@ namespace stagecraft {
 /// Throws unless every id is in the vocabulary.
 inline void require_known(std::span<const token_id> ids, const model_info& info) {
   for (const token_id id : ids) {
-    require(id >= 0 && id < info.vocab_size, "token id {} is outside the model's vocabulary of {}", id, info.vocab_size);
+    require(id >= 0 && id < info.vocab_size, "token id {} is outside the model's vocabulary of {}", id,
+            info.vocab_size);
   }
 }
 
@@ -30,8 +31,14 @@ class batch_packer {
   static batch_view view(const batch_shape& shape, const std::byte* block) {
     const layout at(shape);
     const auto ints = [&](std::size_t offset) { return reinterpret_cast<const int*>(block + offset); };
-    return {shape, reinterpret_cast<const output_request*>(block + at.requests), ints(at.ids), ints(at.positions), ints(at.sequence_of),
-            ints(at.first_token), ints(at.first_page), ints(at.pages)};
+    return {shape,
+            reinterpret_cast<const output_request*>(block + at.requests),
+            ints(at.ids),
+            ints(at.positions),
+            ints(at.sequence_of),
+            ints(at.first_token),
+            ints(at.first_page),
+            ints(at.pages)};
   }
 
   /// `block` holds `most_bytes`.
@@ -54,7 +61,9 @@ class batch_packer {
         put(next.positions, part.start + i);
         put(next.sequence_of, sequence);
         const int output = i - (size - part.outputs);
-        if (output >= 0) put(next.requests, output_request{part.sampling, token, part.targets.empty() ? no_token : part.targets[output]});
+        if (output >= 0)
+          put(next.requests,
+              output_request{part.sampling, token, part.targets.empty() ? no_token : part.targets[output]});
       }
       for (int i = 0; i < pages_of(part, info); ++i, ++page) put(next.pages, part.pages[i]);
     }
@@ -91,12 +100,17 @@ class batch_packer {
   void check(const chunk& part, const model_info& info) const {
     const auto size = std::ssize(part.ids);
     require(size > 0 && part.start >= 0 && part.start + size <= info.max_context,
-            "step: a chunk has {} tokens from position {}; the context holds {}", size, part.start, info.max_context);
-    require(part.outputs >= 0 && part.outputs <= size && (part.targets.empty() || std::ssize(part.targets) == part.outputs),
-            "step: a chunk of {} tokens has {} outputs and {} targets", size, part.outputs, part.targets.size());
-    require(std::ssize(part.pages) >= pages_of(part, info), "step: a chunk has {} pages and needs {}", part.pages.size(), pages_of(part, info));
+            "step: a chunk has {} tokens from position {}; the context holds {}", size, part.start,
+            info.max_context);
+    require(part.outputs >= 0 && part.outputs <= size &&
+                (part.targets.empty() || std::ssize(part.targets) == part.outputs),
+            "step: a chunk of {} tokens has {} outputs and {} targets", size, part.outputs,
+            part.targets.size());
+    require(std::ssize(part.pages) >= pages_of(part, info), "step: a chunk has {} pages and needs {}",
+            part.pages.size(), pages_of(part, info));
     for (const int page : part.pages.first(pages_of(part, info))) {
-      require(page >= 0 && page < info.limits.pages, "step: page {} is outside the cache of {}", page, info.limits.pages);
+      require(page >= 0 && page < info.limits.pages, "step: page {} is outside the cache of {}", page,
+              info.limits.pages);
     }
     for (const token_id& id : part.ids) {
       if (id >= 0 || sampled_at(id) >= previous_outputs_) require_known({&id, 1}, info);
@@ -106,7 +120,8 @@ class batch_packer {
 
   [[nodiscard]] batch_shape measure(std::span<const chunk> chunks, const model_info& info) const {
     const batch_limits& limits = info.limits;
-    require(!chunks.empty() && std::ssize(chunks) <= limits.sequences, "step: {} sequences; it takes 1 to {}", chunks.size(), limits.sequences);
+    require(!chunks.empty() && std::ssize(chunks) <= limits.sequences, "step: {} sequences; it takes 1 to {}",
+            chunks.size(), limits.sequences);
     batch_shape shape{.sequences = static_cast<int>(chunks.size())};
     int pages = 0;
     for (const chunk& part : chunks) {
@@ -116,8 +131,8 @@ class batch_packer {
       shape.outputs += part.outputs;
       pages += pages_of(part, info);
       require(shape.tokens <= limits.tokens && shape.outputs <= limits.outputs && pages <= limits.pages,
-              "step: at least {} tokens, {} outputs and {} pages; the limits are {}, {} and {}", shape.tokens, shape.outputs, pages,
-              limits.tokens, limits.outputs, limits.pages);
+              "step: at least {} tokens, {} outputs and {} pages; the limits are {}, {} and {}", shape.tokens,
+              shape.outputs, pages, limits.tokens, limits.outputs, limits.pages);
       shape.longest_chunk = std::max(shape.longest_chunk, size);
       shape.longest_context = std::max(shape.longest_context, part.start + size);
       shape.has_targets = shape.has_targets || !part.targets.empty();

@@ -11,7 +11,16 @@
 /// its own, and finds where each slot dies.
 namespace stagecraft::detail {
 
-enum class fault_kind : std::uint8_t { clean, written_twice, missing, wrong_type, empty_stage, left_over, borrowed, undeclared };
+enum class fault_kind : std::uint8_t {
+  clean,
+  written_twice,
+  missing,
+  wrong_type,
+  empty_stage,
+  left_over,
+  borrowed,
+  undeclared
+};
 
 struct fault {
   fault_kind kind = fault_kind::clean;

@@ -49,7 +49,8 @@ struct key_is_borrowed {
 
 template <fixed_string Key, fixed_string Op>
 struct key_not_declared {
-  static_assert(never<Key>, "stagecraft: this use of the key is not declared; see reads, writes and consumes");
+  static_assert(never<Key>,
+                "stagecraft: this use of the key is not declared; see reads, writes and consumes");
 };
 
 template <fixed_string Op>

@@ -98,8 +98,9 @@ class activation_record {
 
   template <int Entry>
   void junction() {
-    static_assert(std::is_same_v<arriving<Entry>, typename returned<List, Input, facts.entries[Entry].rival>::type>,
-                  "stagecraft: a repeated body must return the values it is handed, and two arms the same values");
+    static_assert(
+        std::is_same_v<arriving<Entry>, typename returned<List, Input, facts.entries[Entry].rival>::type>,
+        "stagecraft: a repeated body must return the values it is handed, and two arms the same values");
     frame_.template junction<Entry>();
   }
 
@@ -157,7 +158,8 @@ class direct_visitor {
 /// Runs a list to its end on a fresh state. A block takes its inputs from `input` and returns its outputs.
 /// Any other list hands `input` to its first operation and returns what its last one returns.
 template <class List, class Input = values<>>
-auto run([[maybe_unused]] const List& list, Input input = Input{}, [[maybe_unused]] run_options options = {}) {
+auto run([[maybe_unused]] const List& list, Input input = Input{},
+         [[maybe_unused]] run_options options = {}) {
   if constexpr (detail::can_run<List>()) {
     detail::activation_record<List, Input> record(std::move(input), std::move(options));
     detail::direct_visitor visitor(record);

@@ -35,7 +35,8 @@ template <class Program, int Slot>
 using slot_type = typename type_of_use<Program, Program::facts.slots[Slot].type>::type;
 
 template <class Program, int... Slots>
-boost::hana::basic_tuple<std::optional<slot_type<Program, Slots>>...> cells_of(std::integer_sequence<int, Slots...>);
+boost::hana::basic_tuple<std::optional<slot_type<Program, Slots>>...> cells_of(
+    std::integer_sequence<int, Slots...>);
 
 /// The state of one run of a checked list: a cell for every value that the list writes.
 template <class List>
@@ -81,7 +82,9 @@ class frame {
   template <int Entry>
   void release() {
     for_constants<info::shape.entries[Entry].first_use, info::shape.entries[Entry].end_use>(
-        [&]<int Use>(std::integral_constant<int, Use>) { release_slot<Entry, info::facts.uses[Use].slot>(); });
+        [&]<int Use>(std::integral_constant<int, Use>) {
+          release_slot<Entry, info::facts.uses[Use].slot>();
+        });
   }
 
   /// Carries values into, round or out of a repeat or choice.

@@ -138,11 +138,13 @@ class lowering_visitor {
 
 /// Walks a block from `input` to its outputs, which it returns, and leaves the work to `lowerer`:
 ///   alone(member)                  an operation in no group; a member is {op, state}
-///   fused(before, anchor, after)   a group, as two tuples of members round its anchor. It must write the last
+///   fused(before, anchor, after)   a group, as two tuples of members round its anchor. It must write the
+///   last
 ///                                  member's keys, and may do so by running any of the members alone.
 ///   yield()                        a stage ends
 template <class Rules, class Block, class Input, class Lowerer>
-auto lower([[maybe_unused]] const Block& list, [[maybe_unused]] Input input, [[maybe_unused]] Lowerer& lowerer) {
+auto lower([[maybe_unused]] const Block& list, [[maybe_unused]] Input input,
+           [[maybe_unused]] Lowerer& lowerer) {
   if constexpr (detail::can_run<Block>()) {
     static_assert(detail::program<Block>::facts.is_block, "stagecraft: only a block can be lowered");
     detail::frame<Block> frame;

@@ -50,20 +50,20 @@ struct values : Named... {
 
   template <class Key>
   constexpr auto& operator[](Key /*name*/) {
-    return select<Key>(*this).value;
+    return select<Key>(this)->value;
   }
   template <class Key>
   constexpr const auto& operator[](Key /*name*/) const {
-    return select<Key>(*this).value;
+    return select<Key>(this)->value;
   }
 
  private:
   template <class Key, class T>
-  static constexpr named_value<Key, T>& select(named_value<Key, T>& named) {
+  static constexpr auto* select(named_value<Key, T>* named) {
     return named;
   }
   template <class Key, class T>
-  static constexpr const named_value<Key, T>& select(const named_value<Key, T>& named) {
+  static constexpr auto* select(const named_value<Key, T>* named) {
     return named;
   }
 };
@@ -110,7 +110,8 @@ struct writes {
 /// Keys that an operation takes out of the state, which frees their names.
 template <class... Keys>
 struct consumes {
-  using uses = detail::type_list<detail::key_use<detail::access::consume, Keys::name, typename Keys::type>...>;
+  using uses =
+      detail::type_list<detail::key_use<detail::access::consume, Keys::name, typename Keys::type>...>;
 };
 
 /// The base of every operation: its name, then any of `reads`, `writes` and `consumes`.

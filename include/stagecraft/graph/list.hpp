@@ -79,10 +79,11 @@ struct repeat_node {
 template <class In, class Out, class Body>
 struct entries_of<repeat_node<In, Out, Body>> {
   using links = decltype(rename(typename In::links{}, block_inputs<Body>{}));
-  using type = concat<type_list<marker<entry_kind::begin_repeat, "repeat", links, count(typename Out::links{})>>,
-                      entries<Body>,
-                      type_list<marker<entry_kind::feed, "repeat", block_outputs<Body>>,
-                                marker<entry_kind::end, "repeat", typename Out::links>>>;
+  using type =
+      concat<type_list<marker<entry_kind::begin_repeat, "repeat", links, count(typename Out::links{})>>,
+             entries<Body>,
+             type_list<marker<entry_kind::feed, "repeat", block_outputs<Body>>,
+                       marker<entry_kind::end, "repeat", typename Out::links>>>;
 };
 
 template <class First, class Second>
@@ -95,9 +96,10 @@ template <class First, class Second>
 struct entries_of<choose_node<First, Second>> {
   using outputs = block_outputs<First>;
   using feed = type_list<marker<entry_kind::feed, "choose", outputs>>;
-  using type = concat<type_list<marker<entry_kind::begin_choose, "choose", block_inputs<First>, count(outputs{})>>,
-                      entries<First>, feed, entries<Second>, feed,
-                      type_list<marker<entry_kind::end, "choose", outputs>>>;
+  using type =
+      concat<type_list<marker<entry_kind::begin_choose, "choose", block_inputs<First>, count(outputs{})>>,
+             entries<First>, feed, entries<Second>, feed,
+             type_list<marker<entry_kind::end, "choose", outputs>>>;
 };
 
 template <class... Entries>
@@ -152,7 +154,8 @@ operation_list<Items...> as_list(operation_list<Items...> list) {
 
 template <class... As, class... Bs, std::size_t... Is, std::size_t... Js>
 operation_list<As..., Bs...> splice(operation_list<As...>& a, operation_list<Bs...>& b,
-                                    std::index_sequence<Is...> /*of_a*/, std::index_sequence<Js...> /*of_b*/) {
+                                    std::index_sequence<Is...> /*of_a*/,
+                                    std::index_sequence<Js...> /*of_b*/) {
   return {boost::hana::basic_tuple<As..., Bs...>(std::move(boost::hana::at_c<Is>(a.items))...,
                                                  std::move(boost::hana::at_c<Js>(b.items))...)};
 }
@@ -203,9 +206,10 @@ auto repeat(int rounds, MakeBody make_body) {
     static_assert(detail::program<body>::facts.is_block, "stagecraft: the body of a repeat must be a block");
     constexpr int inputs = count(typename In::links{});
     constexpr int outputs = count(typename Out::links{});
-    static_assert(inputs == count(detail::block_inputs<body>{}) &&
-                      outputs == count(detail::block_outputs<body>{}) && outputs <= inputs,
-                  "stagecraft: a repeat needs its body's number of inputs and outputs, and an input per output");
+    static_assert(
+        inputs == count(detail::block_inputs<body>{}) && outputs == count(detail::block_outputs<body>{}) &&
+            outputs <= inputs,
+        "stagecraft: a repeat needs its body's number of inputs and outputs, and an input per output");
     detail::repeat_node<In, Out, body> node;
     for (int round = 0; round < rounds; ++round) node.rounds.push_back(make_body(round));
     return node;

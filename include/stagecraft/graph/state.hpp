@@ -15,7 +15,8 @@
 namespace stagecraft {
 namespace detail {
 
-[[noreturn]] inline void fail_on_key(std::string_view owner, std::string_view name, std::string_view problem) {
+[[noreturn]] inline void fail_on_key(std::string_view owner, std::string_view name,
+                                     std::string_view problem) {
   throw error(std::string(owner) + ": key \"" + std::string(name) + "\" " + std::string(problem));
 }
 
@@ -76,7 +77,8 @@ class basic_state {
   void clear(Expected... expected) {
     (static_cast<void>((*this)[expected]), ...);
     const auto check = [](std::string_view name, bool live) {
-      if (live && ((name != Expected::name.view()) && ...)) fail_on_key(Owner::name.view(), name, "is left over");
+      if (live && ((name != Expected::name.view()) && ...))
+        fail_on_key(Owner::name.view(), name, "is left over");
     };
     (check(Uses::name.view(), cell<Uses::name, access::consume>().has_value()), ...);
     (cell<Uses::name, access::consume>().reset(), ...);
@@ -119,7 +121,8 @@ class basic_state {
 
   template <class Key>
   void expect_free(Key /*name*/) {
-    if (cell<Key::name, access::write>()) fail_on_key(Owner::name.view(), Key::name.view(), "is written twice");
+    if (cell<Key::name, access::write>())
+      fail_on_key(Owner::name.view(), Key::name.view(), "is written twice");
   }
 
   boost::hana::basic_tuple<Cell<typename Uses::type>...> cells_;

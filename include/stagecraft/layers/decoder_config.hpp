@@ -56,9 +56,14 @@ struct llama_config : decoder_config {
     c.vocab_size = read_size(file, "vocab_size", defaults.vocab_size, max_vocabulary);
     c.max_position_embeddings = file.size("max_position_embeddings", defaults.max_position_embeddings);
     const int heads = read_size(file, "num_attention_heads", 32, max_heads);
-    c.attention = {heads, read_size(file, "num_key_value_heads", defaults.num_key_value_heads > 0 ? defaults.num_key_value_heads : heads, max_heads),
-                   read_size(file, "head_dim", defaults.head_dim > 0 ? defaults.head_dim : c.hidden_size / heads, max_head_size)};
-    if (heads % c.attention.kv_heads != 0) file.reject("num_key_value_heads", fmt::format("a divisor of {}", heads));
+    c.attention = {
+        heads,
+        read_size(file, "num_key_value_heads",
+                  defaults.num_key_value_heads > 0 ? defaults.num_key_value_heads : heads, max_heads),
+        read_size(file, "head_dim", defaults.head_dim > 0 ? defaults.head_dim : c.hidden_size / heads,
+                  max_head_size)};
+    if (heads % c.attention.kv_heads != 0)
+      file.reject("num_key_value_heads", fmt::format("a divisor of {}", heads));
     if (c.attention.head_size == 0) file.reject("hidden_size", "at least num_attention_heads");
     c.hidden_act = read_activation(file, "hidden_act", "silu");
     c.tie_word_embeddings = file.get("tie_word_embeddings", false);
@@ -77,11 +82,12 @@ struct llama_config : decoder_config {
     all["rope_theta"] = rope.theta;
     all["rope_scaling"] = nullptr;
     if (rope.scaling) {
-      all["rope_scaling"] = {{"rope_type", "llama3"},
-                             {"factor", rope.scaling->factor},
-                             {"low_freq_factor", rope.scaling->low_freq_factor},
-                             {"high_freq_factor", rope.scaling->high_freq_factor},
-                             {"original_max_position_embeddings", rope.scaling->original_max_position_embeddings}};
+      all["rope_scaling"] = {
+          {"rope_type", "llama3"},
+          {"factor", rope.scaling->factor},
+          {"low_freq_factor", rope.scaling->low_freq_factor},
+          {"high_freq_factor", rope.scaling->high_freq_factor},
+          {"original_max_position_embeddings", rope.scaling->original_max_position_embeddings}};
     }
     return all;
   }

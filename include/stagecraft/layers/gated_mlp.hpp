@@ -14,7 +14,8 @@ auto gated_mlp(const llama_config& c, const weights& w) {
   const linear_options options{.bias = c.mlp_bias};
   return block<in<In>, out<Out>>(
       rms_norm<In, "mlp.normed">(w["post_attention_layernorm"], c.rms_norm_eps),
-      linear<"mlp.normed", "mlp.gate_up">(w["mlp"], {{"gate_proj", c.intermediate_size}, {"up_proj", c.intermediate_size}}, options),
+      linear<"mlp.normed", "mlp.gate_up">(
+          w["mlp"], {{"gate_proj", c.intermediate_size}, {"up_proj", c.intermediate_size}}, options),
       pair_wise<"mlp.gate_up", "mlp.gated">({c.hidden_act}),
       linear<"mlp.gated", "mlp.down">(w["mlp.down_proj"], c.hidden_size, options),
       add<In, "mlp.down", Out>());

@@ -19,9 +19,10 @@ auto self_attention(const llama_config& c, const weights& w, HeadWise head_wise)
   const int kv_width = c.attention.kv_width();
   return block<in<In>, out<Out>>(
       rms_norm<In, "attention.normed">(w["input_layernorm"], c.rms_norm_eps),
-      linear<"attention.normed", "qkv">(w["self_attn"], {{"q_proj", c.attention.query_width()}, {"k_proj", kv_width}, {"v_proj", kv_width}}, options),
-      std::move(head_wise),
-      attention<"rotated", "attention.attended">(c.attention),
+      linear<"attention.normed", "qkv">(
+          w["self_attn"], {{"q_proj", c.attention.query_width()}, {"k_proj", kv_width}, {"v_proj", kv_width}},
+          options),
+      std::move(head_wise), attention<"rotated", "attention.attended">(c.attention),
       linear<"attention.attended", "attention.mixed">(w["self_attn.o_proj"], c.hidden_size, options),
       add<In, "attention.mixed", Out>());
 }

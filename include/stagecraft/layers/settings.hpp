@@ -33,14 +33,16 @@ inline double read_positive(const config& file, std::string_view key, std::optio
 /// Refuses a setting that changes the result and is not implemented.
 template <class T>
 void require_setting(const config& file, std::string_view key, T only) {
-  if (file.get(key, only) != only) file.reject(key, fmt::format("{}, the only setting that is implemented", only));
+  if (file.get(key, only) != only)
+    file.reject(key, fmt::format("{}, the only setting that is implemented", only));
 }
 
 inline activation read_activation(const config& file, std::string_view key, const char* fallback) {
   const std::string name = file.get(key, fallback);
   if (name == "silu" || name == "swish") return {activation::silu};
   if (name == "gelu") return {activation::gelu};
-  if (name == "gelu_new" || name == "gelu_pytorch_tanh" || name == "gelu_fast") return {activation::gelu_tanh};
+  if (name == "gelu_new" || name == "gelu_pytorch_tanh" || name == "gelu_fast")
+    return {activation::gelu_tanh};
   if (name == "relu") return {activation::relu};
   file.reject(key, "silu, swish, gelu, gelu_new, gelu_fast, gelu_pytorch_tanh or relu");
 }
@@ -55,14 +57,17 @@ inline rotary_settings read_rotary(const config& file, const head_shape& shape) 
   const config rope = file.section(file.section("rope_scaling").empty() ? "rope_parameters" : "rope_scaling");
   require_setting(file, "partial_rotary_factor", 1.0);
   require_setting(rope, "partial_rotary_factor", 1.0);
-  const double fallback_theta = read_positive(file.section("rope_parameters"), "rope_theta", read_positive(file, "rope_theta", 10000));
+  const double fallback_theta =
+      read_positive(file.section("rope_parameters"), "rope_theta", read_positive(file, "rope_theta", 10000));
   rotary_settings settings{shape, read_positive(rope, "rope_theta", fallback_theta)};
   const std::string_view type_key = rope.has("rope_type") ? "rope_type" : "type";
   const std::string type = rope.get(type_key, "default");
   if (type == "llama3") {
     const llama3_scaling scaling{read_positive(rope, "factor"), read_positive(rope, "low_freq_factor"),
-                                 read_positive(rope, "high_freq_factor"), rope.size("original_max_position_embeddings")};
-    if (scaling.high_freq_factor <= scaling.low_freq_factor) rope.reject("high_freq_factor", "more than low_freq_factor");
+                                 read_positive(rope, "high_freq_factor"),
+                                 rope.size("original_max_position_embeddings")};
+    if (scaling.high_freq_factor <= scaling.low_freq_factor)
+      rope.reject("high_freq_factor", "more than low_freq_factor");
     settings.scaling = scaling;
   } else if (type != "default") {
     rope.reject(type_key, "default or llama3, the kinds that are implemented");

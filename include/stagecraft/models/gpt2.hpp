@@ -66,7 +66,8 @@ struct gpt2 {
     };
     return decoder(c,
                    sequence(embedding<"tokens", "words">(model["wte"], c.vocab_size, c.hidden_size),
-                            position_embedding<"tokens", "places">(model["wpe"], c.max_position_embeddings, c.hidden_size),
+                            position_embedding<"tokens", "places">(model["wpe"], c.max_position_embeddings,
+                                                                   c.hidden_size),
                             add<"words", "places", "embedded">()),
                    layer, layer_norm<"last", "normed">(model["ln_f"], c.layer_norm_epsilon), model["wte"]);
   }

@@ -23,8 +23,11 @@ struct qwen3 {
     for (const std::string& type : file.get("layer_types", std::vector<std::string>{})) {
       if (type != "full_attention") file.reject("layer_types", "only full_attention");
     }
-    llama_config c = llama_config::read(
-        file, {.intermediate_size = 22016, .vocab_size = 151936, .max_position_embeddings = 32768, .num_key_value_heads = 32, .head_dim = 128});
+    llama_config c = llama_config::read(file, {.intermediate_size = 22016,
+                                               .vocab_size = 151936,
+                                               .max_position_embeddings = 32768,
+                                               .num_key_value_heads = 32,
+                                               .head_dim = 128});
     c.mlp_bias = false;
     return c;
   }
@@ -32,9 +35,10 @@ struct qwen3 {
   static auto operations(const std::derived_from<llama_config> auto& whole) {
     return llama_decoder(whole, [](const auto& c, const weights& w) {
       return block<in<"hidden">, out<"output">>(
-          self_attention<"hidden", "middle">(c, w,
-                                             sequence(head_norm<"qkv", "normed">(w["self_attn"], c.attention, c.rms_norm_eps),
-                                                      rotary<"normed", "rotated">(c.rope))),
+          self_attention<"hidden", "middle">(
+              c, w,
+              sequence(head_norm<"qkv", "normed">(w["self_attn"], c.attention, c.rms_norm_eps),
+                       rotary<"normed", "rotated">(c.rope))),
           gated_mlp<"middle", "output">(c, w));
     });
   }

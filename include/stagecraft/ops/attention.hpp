@@ -31,10 +31,12 @@ class attention : public tensor_op<"attention", role::attention, Out, In> {
     const tensor output = plan.allocate(shape_.query_width(), row_kind::tokens, call.input.type);
     if constexpr (Plan::backend::fuses) {
       // With one new token in each sequence, no query needs a key that another block appends.
-      if (plan.device().fuse && plan.kind().one_token_each && shape_.head_size <= plan.device().largest_fused_head) {
+      if (plan.device().fuse && plan.kind().one_token_each &&
+          shape_.head_size <= plan.device().largest_fused_head) {
         void* partials = plan.scratch(gpu_layout::partial_floats(shape_, plan.limits()) * sizeof(float));
         void* arrivals = plan.zeros(sizeof(unsigned) * plan.limits().sequences * shape_.heads);
-        plan.launch(decode_attention_call{call, output, static_cast<float*>(partials), static_cast<unsigned*>(arrivals)});
+        plan.launch(decode_attention_call{call, output, static_cast<float*>(partials),
+                                          static_cast<unsigned*>(arrivals)});
         return output;
       }
     }

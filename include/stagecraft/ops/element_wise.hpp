@@ -26,7 +26,9 @@ class element_wise : public tensor_op<"element_wise", role::element_wise, Out, I
  public:
   explicit element_wise(Function function = {}) : function_(function) {}
 
-  tensor lower(auto& plan, const tensor& input) const { return detail::lower_map(plan, input, join(epilogue<>{}, &input)); }
+  tensor lower(auto& plan, const tensor& input) const {
+    return detail::lower_map(plan, input, join(epilogue<>{}, &input));
+  }
 
   template <class Binary>
   epilogue<Binary, Function> join(const epilogue<Binary>& tail, const tensor* /*input*/) const {
@@ -44,9 +46,13 @@ class pair_wise : public tensor_op<"pair_wise", role::pair_wise, Out, In> {
  public:
   explicit pair_wise(Function function = {}) : function_(function) {}
 
-  tensor lower(auto& plan, const tensor& input) const { return detail::lower_map(plan, input, join(epilogue<>{}, &input)); }
+  tensor lower(auto& plan, const tensor& input) const {
+    return detail::lower_map(plan, input, join(epilogue<>{}, &input));
+  }
 
-  epilogue<Function> join(const epilogue<>& /*tail*/, const tensor* /*input*/) const { return {.paired = true, .binary = function_}; }
+  epilogue<Function> join(const epilogue<>& /*tail*/, const tensor* /*input*/) const {
+    return {.paired = true, .binary = function_};
+  }
 
  private:
   Function function_;
@@ -54,7 +60,9 @@ class pair_wise : public tensor_op<"pair_wise", role::pair_wise, Out, In> {
 
 template <fixed_string A, fixed_string B, fixed_string Out>
 struct add : tensor_op<"add", role::residual, Out, A, B> {
-  tensor lower(auto& plan, const tensor& a, const tensor& b) const { return detail::lower_map(plan, a, join(epilogue<>{}, nullptr, &b)); }
+  tensor lower(auto& plan, const tensor& a, const tensor& b) const {
+    return detail::lower_map(plan, a, join(epilogue<>{}, nullptr, &b));
+  }
 
   template <class Tail>
   Tail join(Tail tail, const tensor* a, const tensor* b) const {

@@ -17,7 +17,8 @@ class embedding : public model_op<"embedding", role::alone, key<Out, tensor>, ke
   embedding(weights w, int rows, int width) : weights_(std::move(w)), rows_(rows), width_(width) {}
 
   tensor lower(auto& plan, token_ids /*tokens*/) const {
-    const weight_view table = plan.weight({{{weights_["weight"].name(), rows_}}, width_, weight_layout::matrix});
+    const weight_view table =
+        plan.weight({{{weights_["weight"].name(), rows_}}, width_, weight_layout::matrix});
     const tensor output = plan.allocate(width_, row_kind::tokens, plan.device().type);
     plan.launch(embedding_call{table, ByPosition, output});
     return output;

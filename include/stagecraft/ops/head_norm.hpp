@@ -10,7 +10,8 @@ namespace stagecraft {
 template <fixed_string In, fixed_string Out>
 class head_norm : public tensor_op<"head_norm", role::head_norm, Out, In> {
  public:
-  head_norm(weights w, head_shape shape, float epsilon) : weights_(std::move(w)), shape_(shape), epsilon_(epsilon) {}
+  head_norm(weights w, head_shape shape, float epsilon)
+      : weights_(std::move(w)), shape_(shape), epsilon_(epsilon) {}
 
   tensor lower(auto& plan, const tensor& input) const { return detail::lower_head_wise(plan, input, *this); }
 

@@ -14,10 +14,11 @@ namespace detail {
 
 /// Adds an operation's idea of the heads to a call, whose rows hold queries, then keys, then values.
 inline void agree_on_heads(std::string_view op, heads_call& call, const head_shape& shape) {
-  require(shape.kv_heads > 0 && shape.heads % shape.kv_heads == 0, "{}: {} KV heads do not divide {} query heads", op,
-          shape.kv_heads, shape.heads);
-  require(call.input.width == shape.qkv_width(), "{}: the input width is {}; {} query and {} KV heads of {} need {}", op,
-          call.input.width, shape.heads, shape.kv_heads, shape.head_size, shape.qkv_width());
+  require(shape.kv_heads > 0 && shape.heads % shape.kv_heads == 0,
+          "{}: {} KV heads do not divide {} query heads", op, shape.kv_heads, shape.heads);
+  require(call.input.width == shape.qkv_width(),
+          "{}: the input width is {}; {} query and {} KV heads of {} need {}", op, call.input.width,
+          shape.heads, shape.kv_heads, shape.head_size, shape.qkv_width());
   require(call.input.rows == row_kind::tokens, "{}: the input must have a row for every token", op);
   require(call.shape == head_shape{} || call.shape == shape, "{}: its heads differ from its neighbour's", op);
   call.shape = shape;

@@ -30,8 +30,11 @@ struct linear_options {
 template <fixed_string In, fixed_string Out>
 class linear : public tensor_op<"linear", role::linear, Out, In> {
  public:
-  linear(const weights& w, int outputs, linear_options options = {}) : options_(options) { add_part(w, outputs); }
-  linear(const weights& w, const std::vector<projection>& parts, linear_options options = {}) : options_(options) {
+  linear(const weights& w, int outputs, linear_options options = {}) : options_(options) {
+    add_part(w, outputs);
+  }
+  linear(const weights& w, const std::vector<projection>& parts, linear_options options = {})
+      : options_(options) {
     for (const projection& part : parts) add_part(w[part.name], part.outputs);
   }
 
@@ -41,7 +44,8 @@ class linear : public tensor_op<"linear", role::linear, Out, In> {
 
   template <class Tail>
   tensor emit(auto& plan, linear_call<Tail> call) const {
-    if (call.norm.enabled && !(plan.kind().few_tokens && call.input.width <= plan.device().widest_fused_norm)) {
+    if (call.norm.enabled &&
+        !(plan.kind().few_tokens && call.input.width <= plan.device().widest_fused_norm)) {
       const tensor normed = plan.allocate_like(call.input);
       plan.launch(norm_call{call.input, std::exchange(call.norm, {}), normed});
       call.input = normed;
@@ -49,7 +53,8 @@ class linear : public tensor_op<"linear", role::linear, Out, In> {
     const weight_layout layout = call.tail.paired ? weight_layout::paired_matrix : weight_layout::matrix;
     call.weight = plan.weight({matrices_, call.input.width, layout, options_.transposed});
     if (options_.bias) call.bias = plan.weight({biases_}).data;
-    const tensor product{nullptr, call.weight.rows, options_.fp32_output ? element_type::f32 : call.input.type, call.input.rows};
+    const tensor product{nullptr, call.weight.rows,
+                         options_.fp32_output ? element_type::f32 : call.input.type, call.input.rows};
     call.output = plan.allocate(call.tail.output_width(product), product.rows, product.type);
     plan.launch(call);
     return call.output;

@@ -39,7 +39,8 @@ struct rotary_settings {
  private:
   static double scaled(double frequency, const llama3_scaling& by) {
     const double turns = by.original_max_position_embeddings * frequency / (2 * std::numbers::pi);
-    const double kept = std::clamp((turns - by.low_freq_factor) / (by.high_freq_factor - by.low_freq_factor), 0.0, 1.0);
+    const double kept =
+        std::clamp((turns - by.low_freq_factor) / (by.high_freq_factor - by.low_freq_factor), 0.0, 1.0);
     return (kept * frequency) + ((1 - kept) * frequency / by.factor);
   }
 };
@@ -48,7 +49,8 @@ struct rotary_settings {
 template <fixed_string In, fixed_string Out>
 class rotary : public tensor_op<"rotary", role::head_rotation, Out, In> {
  public:
-  explicit rotary(const rotary_settings& settings) : shape_(settings.shape), frequencies_(settings.frequencies()) {}
+  explicit rotary(const rotary_settings& settings)
+      : shape_(settings.shape), frequencies_(settings.frequencies()) {}
 
   tensor lower(auto& plan, const tensor& input) const { return detail::lower_head_wise(plan, input, *this); }
 

@@ -16,7 +16,8 @@ struct sample : model_op<"sample", role::alone, key<Out, token_ids>, key<Logits,
     require(logits.type == element_type::f32 && logits.rows == row_kind::outputs,
             "sample: \"{}\" must come from output_rows and a linear with fp32_output", Logits.view());
     plan.expose_logits(logits);
-    plan.launch(sample_call{logits, static_cast<sample_state*>(plan.zeros(sizeof(sample_state) * plan.limits().outputs))});
+    plan.launch(sample_call{
+        logits, static_cast<sample_state*>(plan.zeros(sizeof(sample_state) * plan.limits().outputs))});
     return {};
   }
 };

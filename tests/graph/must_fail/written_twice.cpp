@@ -9,9 +9,11 @@ using namespace toy;
 
 int main() {
 #ifdef FAULT
-  const auto list = block<in<"x">, out<"y">>(affine<"x", "logits">(), constant<"logits">(), affine<"logits", "y">());
+  const auto list =
+      block<in<"x">, out<"y">>(affine<"x", "logits">(), constant<"logits">(), affine<"logits", "y">());
 #else
-  const auto list = block<in<"x">, out<"y">>(affine<"x", "logits">(), negate_in_place<"logits", "logits">(), affine<"logits", "y">());
+  const auto list = block<in<"x">, out<"y">>(affine<"x", "logits">(), negate_in_place<"logits", "logits">(),
+                                             affine<"logits", "y">());
 #endif
   run(block<in<"x">, out<"y">>(list), values{"x"_key = 1});
 }

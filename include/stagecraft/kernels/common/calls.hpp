@@ -111,7 +111,7 @@ struct sample_state {
 struct sample_call {
   static constexpr std::string_view kernel_name = "sample";
   tensor logits;
-  sample_state* states = nullptr;  ///< [outputs], zero before and after.
+  sample_state* states = nullptr;               ///< [outputs], zero before and after.
   tensor output = {.rows = row_kind::outputs};  ///< Empty: the results go to the batch.
 };
 

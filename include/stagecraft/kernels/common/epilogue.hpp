@@ -17,7 +17,8 @@ struct epilogue {
 
   /// `round` is applied wherever a separate kernel would have stored, so fusing changes no bit.
   template <class Round>
-  STAGECRAFT_HOST_DEVICE float operator()(float value, float partner, float residual_value, Round round) const {
+  STAGECRAFT_HOST_DEVICE float operator()(float value, float partner, float residual_value,
+                                          Round round) const {
     value = round(value);
     if (paired) value = round(binary(value, round(partner)));
     value = round(unary(value));

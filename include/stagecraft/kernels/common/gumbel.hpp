@@ -16,12 +16,13 @@ STAGECRAFT_HOST_DEVICE constexpr std::uint64_t mix_bits(std::uint64_t bits) {
   return bits ^ (bits >> 31U);
 }
 
-/// Adds Gumbel noise to logits, so that the largest score is an exact draw from softmax(logits / temperature).
-/// The noise depends only on the seed, the position and the token.
+/// Adds Gumbel noise to logits, so that the largest score is an exact draw from softmax(logits /
+/// temperature). The noise depends only on the seed, the position and the token.
 class noisy_score {
  public:
   STAGECRAFT_HOST_DEVICE noisy_score(const sampling_settings& settings, int position)
-      : temperature_(settings.temperature), stream_(mix_bits(mix_bits(settings.seed) + (golden * (position + 1)))) {}
+      : temperature_(settings.temperature),
+        stream_(mix_bits(mix_bits(settings.seed) + (golden * (position + 1)))) {}
 
   STAGECRAFT_HOST_DEVICE float operator()(float logit, token_id token) const {
     if (temperature_ == 0) return logit;

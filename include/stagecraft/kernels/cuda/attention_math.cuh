@@ -23,14 +23,17 @@ inline float score_scale(const head_shape& shape) {
 }
 
 inline void require_whole_tiles(const kv_cache_view& cache) {
-  require(cache.page_tokens % gpu_layout::key_tile == 0, "attention: a page has {} tokens; the cuda back end needs a multiple of {}",
-          cache.page_tokens, gpu_layout::key_tile);
+  require(cache.page_tokens % gpu_layout::key_tile == 0,
+          "attention: a page has {} tokens; the cuda back end needs a multiple of {}", cache.page_tokens,
+          gpu_layout::key_tile);
 }
 
 /// 2^(score - largest), which is 0 for a masked score even if all are masked.
 __device__ inline float weight_of(float score, float largest) {
   float weight = 0;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(weight) : "f"(__fsub_rn(score, largest == minus_infinity ? 0 : largest)));
+  asm("ex2.approx.ftz.f32 %0, %1;"
+      : "=f"(weight)
+      : "f"(__fsub_rn(score, largest == minus_infinity ? 0 : largest)));
   return weight;
 }
 
@@ -41,11 +44,12 @@ __device__ void request_tile(T* tile, const T* source, int valid, int skip = -1)
   constexpr int parts = HeadSize / 8;
   static_assert(Threads % parts == 0);
   const int own_row = thread_index() / parts;
-  tile += (own_row * padded_head<HeadSize>) + (thread_index() % parts * 8);
+  tile += (own_row * padded_head<HeadSize>)+(thread_index() % parts * 8);
   source += thread_index() * 8;
 #pragma unroll
   for (int row = 0; row < gpu_layout::key_tile; row += Threads / parts) {
-    if (row != skip - own_row) copy_async(tile + (row * padded_head<HeadSize>), source + (row * HeadSize), row < valid - own_row);
+    if (row != skip - own_row)
+      copy_async(tile + (row * padded_head<HeadSize>), source + (row * HeadSize), row < valid - own_row);
   }
 }
 
@@ -54,16 +58,18 @@ template <class T, int HeadSize, int Keys>
 struct score_tile {
   float scores[Keys / 8][4] = {};
 
-  /// Both are in shared memory. `last_key` is the last of these keys that each of this lane's two rows may see.
+  /// Both are in shared memory. `last_key` is the last of these keys that each of this lane's two rows may
+  /// see.
   __device__ score_tile(const T* queries, const T* keys, float scale, const int (&last_key)[2]) {
-    const T* query_row = queries + (lane_index() % 16 * padded_head<HeadSize>) + (lane_index() / 16 * 8);
-    const T* row = keys + (lane_index() % 8 * padded_head<HeadSize>) + (lane_index() / 8 * 8);
+    const T* query_row = queries + (lane_index() % 16 * padded_head<HeadSize>)+(lane_index() / 16 * 8);
+    const T* row = keys + (lane_index() % 8 * padded_head<HeadSize>)+(lane_index() / 8 * 8);
 #pragma unroll
     for (int step = 0; step < HeadSize / 16; step += 2) {
-      const uint4 query[2] = {load_matrices(query_row + (step * 16)), load_matrices(query_row + (step * 16) + 16)};
+      const uint4 query[2] = {load_matrices(query_row + (step * 16)),
+                              load_matrices(query_row + (step * 16) + 16)};
 #pragma unroll
       for (int group = 0; group < Keys / 8; ++group) {
-        const uint4 key = load_matrices(row + (group * 8 * padded_head<HeadSize>) + (step * 16));
+        const uint4 key = load_matrices(row + (group * 8 * padded_head<HeadSize>)+(step * 16));
         multiply_add<T>(scores[group], query[0], key.x, key.y);
         multiply_add<T>(scores[group], query[1], key.z, key.w);
       }
@@ -88,7 +94,8 @@ struct score_tile {
   /// The weights of 16 keys, as the first operand of a product.
   [[nodiscard]] __device__ uint4 weights(int step, const float (&largest)[2]) const {
     const auto pair = [&](int group, int half) {
-      return pack<T>(weight_of(scores[group][2 * half], largest[half]), weight_of(scores[group][(2 * half) + 1], largest[half]));
+      return pack<T>(weight_of(scores[group][2 * half], largest[half]),
+                     weight_of(scores[group][(2 * half) + 1], largest[half]));
     };
     return {pair(2 * step, 0), pair(2 * step, 1), pair((2 * step) + 1, 0), pair((2 * step) + 1, 1)};
   }
@@ -106,10 +113,14 @@ struct merge_scales {
     segment = weight_of(segment_largest, both);
     largest = both;
   }
-  __device__ float operator()(float total, float part) const { return fmaf(part, segment, __fmul_rn(total, before)); }
+  __device__ float operator()(float total, float part) const {
+    return fmaf(part, segment, __fmul_rn(total, before));
+  }
 };
 
-__device__ inline float normalized(float sum, float total_weight) { return __fmul_rn(sum, __frcp_rn(total_weight)); }
+__device__ inline float normalized(float sum, float total_weight) {
+  return __fmul_rn(sum, __frcp_rn(total_weight));
+}
 
 /// The weighted sum of `Columns` of the values' columns, over one segment.
 template <class T, int HeadSize, int Columns>
@@ -134,7 +145,7 @@ struct value_sums {
 
   /// Adds 16 keys' values.
   __device__ void add(const uint4& weights, const T* values) {
-    const T* row = values + (lane_index() % 16 * padded_head<HeadSize>) + (lane_index() / 16 * 8);
+    const T* row = values + (lane_index() % 16 * padded_head<HeadSize>)+(lane_index() / 16 * 8);
 #pragma unroll
     for (int group = 0; group < Columns / 8; group += 2) {
       const uint4 value = load_matrices<true>(row + (group * 8));
@@ -152,7 +163,8 @@ struct value_sums {
       for (int i = 2 * half; i < (2 * half) + 2; ++i) {
         total_weight[i] = scales(total_weight[i], segment.total_weight[i]);
 #pragma unroll
-        for (int group = 0; group < Columns / 8; ++group) sums[group][i] = scales(sums[group][i], segment.sums[group][i]);
+        for (int group = 0; group < Columns / 8; ++group)
+          sums[group][i] = scales(sums[group][i], segment.sums[group][i]);
       }
     }
   }

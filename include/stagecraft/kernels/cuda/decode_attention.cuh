@@ -23,7 +23,8 @@ inline constexpr int warp_keys = gpu_layout::key_segment / decode_warps;
 /// Sums the first `count` keys of a segment in shared memory; the keys are overwritten. All threads call it.
 /// Warp `w` gets columns 16w to 16w + 15, if there are so many.
 template <class T, int HeadSize>
-__device__ value_sums<T, HeadSize, 16> attend_segment(const T* queries, T* keys, const T* values, int count, float scale) {
+__device__ value_sums<T, HeadSize, 16> attend_segment(const T* queries, T* keys, const T* values, int count,
+                                                      float scale) {
   using gpu_layout::key_tile;
   static_assert(HeadSize <= decode_warps * 16 && key_tile == 2 * warp_keys);
   constexpr int stride = padded_head<HeadSize>;
@@ -36,7 +37,8 @@ __device__ value_sums<T, HeadSize, 16> attend_segment(const T* queries, T* keys,
   };
 
   const int last_key = count - 1 - (warp * warp_keys);
-  const score_tile<T, HeadSize, warp_keys> scores(queries, keys + (warp * warp_keys * stride), scale, {last_key, last_key});
+  const score_tile<T, HeadSize, warp_keys> scores(queries, keys + (warp * warp_keys * stride), scale,
+                                                  {last_key, last_key});
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const float largest = scores.largest(half);
@@ -54,7 +56,8 @@ __device__ value_sums<T, HeadSize, 16> attend_segment(const T* queries, T* keys,
   }
   uint4* const weights = reinterpret_cast<uint4*>(keys) + lane;
 #pragma unroll
-  for (int step = 0; step < warp_keys / 16; ++step) weights[((warp * warp_keys / 16) + step) * warp_size] = scores.weights(step, largest);
+  for (int step = 0; step < warp_keys / 16; ++step)
+    weights[((warp * warp_keys / 16) + step) * warp_size] = scores.weights(step, largest);
   __syncthreads();
 
   value_sums<T, HeadSize, 16> sums;
@@ -78,16 +81,21 @@ struct segment_records {
   float* first;
   int heads;
 
-  __device__ float* at(int segment, int query) const { return first + (((static_cast<std::int64_t>(segment) * heads) + query) * size); }
+  __device__ float* at(int segment, int query) const {
+    return first + (((static_cast<std::int64_t>(segment) * heads) + query) * size);
+  }
 
   template <class T>
-  __device__ void write(int segment, int query, int half, int first_column, const value_sums<T, HeadSize, 16>& sums) const {
+  __device__ void write(int segment, int query, int half, int first_column,
+                        const value_sums<T, HeadSize, 16>& sums) const {
     float* record = at(segment, query);
 #pragma unroll
     for (int group = 0; group < 2; ++group) {
-      *reinterpret_cast<float2*>(record + first_column + (group * 8) + (lane_index() % 4 * 2)) = {sums.sums[group][2 * half], sums.sums[group][(2 * half) + 1]};
+      *reinterpret_cast<float2*>(record + first_column + (group * 8) + (lane_index() % 4 * 2)) = {
+          sums.sums[group][2 * half], sums.sums[group][(2 * half) + 1]};
     }
-    if (first_column == 0 && lane_index() % 4 == 0) *reinterpret_cast<float2*>(record + HeadSize) = {sums.largest[half], sums.total_weight[2 * half]};
+    if (first_column == 0 && lane_index() % 4 == 0)
+      *reinterpret_cast<float2*>(record + HeadSize) = {sums.largest[half], sums.total_weight[2 * half]};
   }
 
   /// The result for two neighbouring columns.
@@ -119,8 +127,9 @@ struct segment_records {
 
 /// The grid is (KV heads x tiles of queries, sequences, blocks that share a sequence's segments).
 template <class T, int HeadSize>
-__global__ __launch_bounds__(decode_threads) void decode_attention_kernel(const __grid_constant__ decode_attention_call call,
-                                                                          const __grid_constant__ batch_view batch, float scale) {
+__global__ __launch_bounds__(decode_threads) void decode_attention_kernel(
+    const __grid_constant__ decode_attention_call call, const __grid_constant__ batch_view batch,
+    float scale) {
   using gpu_layout::key_segment;
   using gpu_layout::key_tile;
   constexpr int stride = padded_head<HeadSize>;
@@ -146,23 +155,32 @@ __global__ __launch_bounds__(decode_threads) void decode_attention_kernel(const 
     std::int64_t offsets[key_segment / key_tile];
 #pragma unroll
     for (int tile = 0; tile < key_segment / key_tile; ++tile) {
-      offsets[tile] = cache.offset(pages, min((segment * key_segment) + (tile * key_tile), position), kv_head);
+      offsets[tile] =
+          cache.offset(pages, min((segment * key_segment) + (tile * key_tile), position), kv_head);
     }
 #pragma unroll
     for (int tile = 0; tile < key_segment / key_tile; ++tile) {
       const int cached = position - (segment * key_segment) - (tile * key_tile);
       if (cached < 0) break;
       const std::int64_t offset = offsets[tile];
-      request_tile<decode_threads, HeadSize>(keys + (tile * key_tile * stride), static_cast<const T*>(cache.keys) + offset, cached, cached);
-      request_tile<decode_threads, HeadSize>(values + (tile * key_tile * stride), static_cast<const T*>(cache.values) + offset, cached, cached);
+      request_tile<decode_threads, HeadSize>(keys + (tile * key_tile * stride),
+                                             static_cast<const T*>(cache.keys) + offset, cached, cached);
+      request_tile<decode_threads, HeadSize>(values + (tile * key_tile * stride),
+                                             static_cast<const T*>(cache.values) + offset, cached, cached);
     }
   };
   request(first_segment);
   const warp_transform<T, HeadSize> transform(call.heads.transform, position);
   const std::int64_t new_slot = cache.offset(pages, position, kv_head);
-  for (int row = query_count + warp; row < decode_queries; row += decode_warps) warp_head<T, HeadSize>{}.store(queries + (row * stride));
+  for (int row = query_count + warp; row < decode_queries; row += decode_warps)
+    warp_head<T, HeadSize>{}.store(queries + (row * stride));
   const segment_records<HeadSize> records{
-      call.partials + ((((static_cast<std::int64_t>(batch.first_page[sequence]) * cache.page_tokens / key_segment) + sequence) * shape.heads + first_head) * segment_records<HeadSize>::size),
+      call.partials +
+          ((((static_cast<std::int64_t>(batch.first_page[sequence]) * cache.page_tokens / key_segment) +
+             sequence) *
+                shape.heads +
+            first_head) *
+           segment_records<HeadSize>::size),
       shape.heads};
   T* const output = call.output.row<T>(sequence) + (first_head * HeadSize);
   wait_for_inputs();
@@ -191,7 +209,8 @@ __global__ __launch_bounds__(decode_threads) void decode_attention_kernel(const 
     finish_copies();
     __syncthreads();
 
-    const auto sums = attend_segment<T, HeadSize>(queries, keys, values, min(key_segment, position + 1 - (segment * key_segment)), scale);
+    const auto sums = attend_segment<T, HeadSize>(
+        queries, keys, values, min(key_segment, position + 1 - (segment * key_segment)), scale);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int query = (lane_index() / 4) + (half * 8);
@@ -205,7 +224,9 @@ __global__ __launch_bounds__(decode_threads) void decode_attention_kernel(const 
   }
 
   if (segments == 1) return;
-  if (!is_last_block(call.arrivals[(sequence * shape.heads) + first_head], min(segments, static_cast<int>(gridDim.z)))) return;
+  if (!is_last_block(call.arrivals[(sequence * shape.heads) + first_head],
+                     min(segments, static_cast<int>(gridDim.z))))
+    return;
   for (int index = thread_index() * 2; index < query_count * HeadSize; index += decode_threads * 2) {
     const float2 result = records.merge(segments, index / HeadSize, index % HeadSize);
     *reinterpret_cast<std::uint32_t*>(output + index) = pack<T>(result.x, result.y);
@@ -218,14 +239,17 @@ template <std::same_as<decode_attention_call> Call>
 auto kernel_for(cuda /*backend*/, const Call& call) {
   using namespace cuda_kernels;
   require_whole_tiles(call.heads.cache);
-  const auto kernel = for_heads(call.output.type, call.heads.shape.head_size,
-                                []<class T, class Size>(T, Size) { return &decode_attention_kernel<T, Size::value>; });
+  const auto kernel =
+      for_heads(call.output.type, call.heads.shape.head_size,
+                []<class T, class Size>(T, Size) { return &decode_attention_kernel<T, Size::value>; });
   return [kernel](const Call& bound, const step& on) {
     const head_shape& shape = bound.heads.shape;
     const int query_tiles = shape.kv_heads * ceil_div(shape.group(), decode_queries);
     const int splits = std::clamp(on.queue->processors() / (query_tiles * on.batch.sequences), 1,
                                   ceil_div(on.batch.longest_context, gpu_layout::key_segment));
-    on.queue->launch(kernel, {dim3(query_tiles, on.batch.sequences, splits), decode_threads, gpu_layout::decode_attention_bytes(shape.head_size)},
+    on.queue->launch(kernel,
+                     {dim3(query_tiles, on.batch.sequences, splits), decode_threads,
+                      gpu_layout::decode_attention_bytes(shape.head_size)},
                      bound, on.batch, score_scale(shape));
   };
 }

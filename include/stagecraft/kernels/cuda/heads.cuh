@@ -40,7 +40,9 @@ class warp_transform {
   using head = warp_head<T, HeadSize>;
 
   __device__ warp_transform(const head_transform& settings, int position)
-      : norms_(settings.query_norm != nullptr), rotates_(settings.frequencies != nullptr), epsilon_(settings.epsilon) {
+      : norms_(settings.query_norm != nullptr),
+        rotates_(settings.frequencies != nullptr),
+        epsilon_(settings.epsilon) {
     if (norms_) {
       query_weight_.load(settings.query_norm);
       key_weight_.load(settings.key_norm);
@@ -48,7 +50,8 @@ class warp_transform {
     if (!rotates_) return;
 #pragma unroll
     for (int i = 0; i < head::pairs; ++i) {
-      sincosf(__fmul_rn(static_cast<float>(position), settings.frequencies[(i * warp_size) + lane_index()]), &sine_[i], &cosine_[i]);
+      sincosf(__fmul_rn(static_cast<float>(position), settings.frequencies[(i * warp_size) + lane_index()]),
+              &sine_[i], &cosine_[i]);
     }
   }
 
@@ -68,9 +71,12 @@ class warp_transform {
   __device__ void normalize(head& values, bool is_query) const {
     float sum = 0;
 #pragma unroll
-    for (int i = 0; i < head::pairs; ++i) sum = fmaf(values.low[i], values.low[i], fmaf(values.high[i], values.high[i], sum));
+    for (int i = 0; i < head::pairs; ++i)
+      sum = fmaf(values.low[i], values.low[i], fmaf(values.high[i], values.high[i], sum));
     const float scale = rsqrtf(fmaf(warp_sum(sum), 1.0F / HeadSize, epsilon_));
-    const auto scaled = [&](float value, float query_weight, float key_weight) { return value * scale * (is_query ? query_weight : key_weight); };
+    const auto scaled = [&](float value, float query_weight, float key_weight) {
+      return value * scale * (is_query ? query_weight : key_weight);
+    };
 #pragma unroll
     for (int i = 0; i < head::pairs; ++i) {
       values.low[i] = scaled(values.low[i], query_weight_.low[i], key_weight_.low[i]);
@@ -91,8 +97,8 @@ inline constexpr int heads_warps = 4;
 
 /// A block for each token.
 template <class T, int HeadSize>
-__global__ __launch_bounds__(heads_warps* warp_size) void heads_kernel(const __grid_constant__ heads_call call,
-                                                                       const __grid_constant__ batch_view batch) {
+__global__ __launch_bounds__(heads_warps* warp_size) void heads_kernel(
+    const __grid_constant__ heads_call call, const __grid_constant__ batch_view batch) {
   let_next_kernel_start();
   const int token = static_cast<int>(blockIdx.x);
   const int position = batch.positions[token];
@@ -101,14 +107,16 @@ __global__ __launch_bounds__(heads_warps* warp_size) void heads_kernel(const __g
   const int first_value = first_key + call.shape.kv_heads;
   const int heads = first_value + call.shape.kv_heads;
   const bool appends = call.cache.keys != nullptr;
-  const std::int64_t slot = appends ? call.cache.offset(batch.pages_of(batch.sequence_of[token]), position, 0) : 0;
+  const std::int64_t slot =
+      appends ? call.cache.offset(batch.pages_of(batch.sequence_of[token]), position, 0) : 0;
   wait_for_inputs();
 
   constexpr int together = 4;  // Heads whose loads are in flight at once.
   for (int first = warp_index() * together; first < heads; first += heads_warps * together) {
     warp_head<T, HeadSize> values[together];
 #pragma unroll
-    for (int i = 0; i < together; ++i) values[i].load(call.input.row<T>(token) + (min(first + i, heads - 1) * HeadSize));
+    for (int i = 0; i < together; ++i)
+      values[i].load(call.input.row<T>(token) + (min(first + i, heads - 1) * HeadSize));
 #pragma unroll
     for (int i = 0; i < together; ++i) {
       const int head = first + i;
@@ -128,7 +136,8 @@ __global__ __launch_bounds__(heads_warps* warp_size) void heads_kernel(const __g
 template <std::same_as<heads_call> Call>
 auto kernel_for(cuda /*backend*/, const Call& call) {
   using namespace cuda_kernels;
-  const auto kernel = for_heads(call.input.type, call.shape.head_size, []<class T, class Size>(T, Size) { return &heads_kernel<T, Size::value>; });
+  const auto kernel = for_heads(call.input.type, call.shape.head_size,
+                                []<class T, class Size>(T, Size) { return &heads_kernel<T, Size::value>; });
   return [kernel](const Call& bound, const step& on) {
     on.queue->launch(kernel, {dim3(on.batch.tokens), heads_warps * warp_size}, bound, on.batch);
   };

@@ -28,8 +28,10 @@ class launcher {
   explicit launcher(cudaStream_t stream) : stream_(stream) {
     int device = 0;
     check(cudaGetDevice(&device), "finding the current device");
-    check(cudaDeviceGetAttribute(&processors_, cudaDevAttrMultiProcessorCount, device), "querying the device");
-    check(cudaDeviceGetAttribute(&shared_bytes_, cudaDevAttrMaxSharedMemoryPerBlockOptin, device), "querying the device");
+    check(cudaDeviceGetAttribute(&processors_, cudaDevAttrMultiProcessorCount, device),
+          "querying the device");
+    check(cudaDeviceGetAttribute(&shared_bytes_, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+          "querying the device");
   }
 
   [[nodiscard]] cudaStream_t stream() const { return stream_; }
@@ -40,13 +42,18 @@ class launcher {
   void break_chain() { chained_ = false; }
 
   template <class... Parameters>
-  void launch(void (*kernel)(Parameters...), const launch_shape& shape, const std::type_identity_t<Parameters>&... arguments) {
+  void launch(void (*kernel)(Parameters...), const launch_shape& shape,
+              const std::type_identity_t<Parameters>&... arguments) {
     cudaLaunchAttribute overlap{};
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
     const bool waits = can_wait(reinterpret_cast<const void*>(kernel));
-    const cudaLaunchConfig_t config{shape.blocks, dim3(shape.threads), static_cast<std::size_t>(shape.shared_bytes),
-                                    stream_, &overlap, std::exchange(chained_, true) && waits ? 1U : 0U};
+    const cudaLaunchConfig_t config{shape.blocks,
+                                    dim3(shape.threads),
+                                    static_cast<std::size_t>(shape.shared_bytes),
+                                    stream_,
+                                    &overlap,
+                                    std::exchange(chained_, true) && waits ? 1U : 0U};
     check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
   }
 
@@ -60,7 +67,8 @@ class launcher {
                                shared_bytes_ - static_cast<int>(attributes.sharedSizeBytes)),
           "reserving shared memory");
     // Kernels share a processor only if they split its memory alike.
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                               cudaSharedmemCarveoutMaxShared),
           "reserving shared memory");
     return prepared_[kernel] = attributes.ptxVersion >= 90;
   }
@@ -85,9 +93,11 @@ auto for_type(element_type type, auto pick) {
 
 /// Returns `pick(T{}, std::integral_constant<int, head_size>{})`.
 auto for_heads(element_type type, int head_size, auto pick) {
-  require(head_size == 64 || head_size == 128, "attention: head_dim is {}; this build's cuda back end has 64 and 128", head_size);
+  require(head_size == 64 || head_size == 128,
+          "attention: head_dim is {}; this build's cuda back end has 64 and 128", head_size);
   return for_type(type, [&](auto element) {
-    return head_size == 64 ? pick(element, std::integral_constant<int, 64>{}) : pick(element, std::integral_constant<int, 128>{});
+    return head_size == 64 ? pick(element, std::integral_constant<int, 64>{})
+                           : pick(element, std::integral_constant<int, 128>{});
   });
 }
 

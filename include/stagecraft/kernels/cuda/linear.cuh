@@ -11,7 +11,8 @@ template <class T, class Tail>
 void launch_linear(const linear_call<Tail>& call, const step& on) {
   const int rows = on.batch.rows_of(call.input);
   if (rows <= gpu_layout::few_tokens) return launch_linear_few<T>(call, rows, *on.queue);
-  require(!call.norm.enabled, "linear: a norm fuses for at most {} rows, not {}", gpu_layout::few_tokens, rows);
+  require(!call.norm.enabled, "linear: a norm fuses for at most {} rows, not {}", gpu_layout::few_tokens,
+          rows);
   launch_linear_many<T>(call, rows, *on.queue);
 }
 

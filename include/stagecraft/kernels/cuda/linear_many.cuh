@@ -28,7 +28,8 @@ struct many_tile {
 
 /// Takes the block's sums through shared memory, so that neighbouring threads store neighbouring columns.
 template <class T, class Tile, class Tail>
-__device__ void store_tile(const linear_call<Tail>& call, const float (&totals)[Tile::tokens / 8][4], int first_token, int tokens) {
+__device__ void store_tile(const linear_call<Tail>& call, const float (&totals)[Tile::tokens / 8][4],
+                           int first_token, int tokens) {
   float* const sums = reinterpret_cast<float*>(dynamic_shared());
   const int first_row = (warp_index() * gpu_layout::tile_rows) + (lane_index() / 4);
   __syncthreads();
@@ -36,7 +37,8 @@ __device__ void store_tile(const linear_call<Tail>& call, const float (&totals)[
   for (int group = 0; group < Tile::tokens / 8; ++group) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      sums[(((group * 8) + (lane_index() % 4 * 2) + (i % 2)) * Tile::sum_stride) + first_row + (i / 2 * 8)] = totals[group][i];
+      sums[(((group * 8) + (lane_index() % 4 * 2) + (i % 2)) * Tile::sum_stride) + first_row + (i / 2 * 8)] =
+          totals[group][i];
     }
   }
   __syncthreads();
@@ -49,20 +51,24 @@ __device__ void store_tile(const linear_call<Tail>& call, const float (&totals)[
   if (!output.exists(call)) return;
   constexpr int batch = 8;
   const int count = min(Tile::tokens, tokens - first_token);
-  for (int first = thread_index() / columns * batch; first < count; first += Tile::threads / columns * batch) {
+  for (int first = thread_index() / columns * batch; first < count;
+       first += Tile::threads / columns * batch) {
     float residuals[batch];
 #pragma unroll
-    for (int i = 0; i < batch; ++i) residuals[i] = output.residual(call, first_token + min(first + i, count - 1));
+    for (int i = 0; i < batch; ++i)
+      residuals[i] = output.residual(call, first_token + min(first + i, count - 1));
 #pragma unroll
     for (int i = 0; i < batch; ++i) {
       const float* sum = sums + ((first + i) * Tile::sum_stride);
-      if (first + i < count) output.store(call, first_token + first + i, sum[row], sum[row ^ 8], residuals[i]);
+      if (first + i < count)
+        output.store(call, first_token + first + i, sum[row], sum[row ^ 8], residuals[i]);
     }
   }
 }
 
 template <class T, class Tile, class Tail>
-__global__ __launch_bounds__(Tile::threads) void linear_many_kernel(const __grid_constant__ linear_call<Tail> call, int tokens) {
+__global__ __launch_bounds__(Tile::threads) void linear_many_kernel(
+    const __grid_constant__ linear_call<Tail> call, int tokens) {
   using namespace gpu_layout;
   let_next_kernel_start();
   std::byte* const shared = dynamic_shared();
@@ -71,17 +77,21 @@ __global__ __launch_bounds__(Tile::threads) void linear_many_kernel(const __grid
   const int chunks = chunks_of(call.weight.columns);
   const int slice_chunks = slice_chunks_of(call.weight.columns);
   // A warp past the last tile repeats it, and stores nothing.
-  const std::int64_t tile = min((static_cast<int>(blockIdx.y) * Tile::warps) + warp, ceil_div(call.weight.rows, tile_rows) - 1);
-  const uint4* const weights = static_cast<const uint4*>(call.weight.data) + (tile * chunks * 4 * warp_size) + lane_index();
+  const std::int64_t tile =
+      min((static_cast<int>(blockIdx.y) * Tile::warps) + warp, ceil_div(call.weight.rows, tile_rows) - 1);
+  const uint4* const weights =
+      static_cast<const uint4*>(call.weight.data) + (tile * chunks * 4 * warp_size) + lane_index();
 
   const auto stage_of = [&](int chunk) { return shared + (chunk % Tile::stages * Tile::stage_bytes); };
   const auto fragments_of = [&](int chunk) {
-    return reinterpret_cast<uint4*>(stage_of(chunk) + Tile::input_bytes + (warp * chunk_bytes)) + lane_index();
+    return reinterpret_cast<uint4*>(stage_of(chunk) + Tile::input_bytes + (warp * chunk_bytes)) +
+           lane_index();
   };
   const auto request_weights = [&](int chunk) {
     if (chunk >= chunks) return;
 #pragma unroll
-    for (int step = 0; step < 4; ++step) copy_async(fragments_of(chunk) + (step * warp_size), weights + (((chunk * 4) + step) * warp_size));
+    for (int step = 0; step < 4; ++step)
+      copy_async(fragments_of(chunk) + (step * warp_size), weights + (((chunk * 4) + step) * warp_size));
   };
   const auto request_inputs = [&](int chunk) {
     const int part = thread_index() % 8;
@@ -138,9 +148,12 @@ template <class T, class Tail>
 void launch_linear_many(const linear_call<Tail>& call, int tokens, launcher& queue) {
   using large = many_tile<8, 128, 6>;
   using small = many_tile<4, 64, 6>;
-  const auto grid = [&]<class Tile>(Tile) { return dim3(ceil_div(tokens, Tile::tokens), ceil_div(call.weight.rows, Tile::rows)); };
+  const auto grid = [&]<class Tile>(Tile) {
+    return dim3(ceil_div(tokens, Tile::tokens), ceil_div(call.weight.rows, Tile::rows));
+  };
   const auto launch = [&]<class Tile>(Tile tile) {
-    queue.launch(linear_many_kernel<T, Tile, Tail>, {grid(tile), Tile::threads, Tile::shared_bytes}, call, tokens);
+    queue.launch(linear_many_kernel<T, Tile, Tail>, {grid(tile), Tile::threads, Tile::shared_bytes}, call,
+                 tokens);
   };
   const bool fills_gpu = static_cast<int>(grid(large{}).x * grid(large{}).y) * 3 >= queue.processors() * 2;
   if (tokens > small::tokens && fills_gpu && large::shared_bytes <= queue.shared_bytes()) {

@@ -11,25 +11,32 @@ namespace stagecraft::cuda_kernels {
 template <class T, class Tail>
 class output_column {
  public:
-  __device__ static int per_tile(const linear_call<Tail>& call) { return call.tail.paired ? 8 : gpu_layout::tile_rows; }
+  __device__ static int per_tile(const linear_call<Tail>& call) {
+    return call.tail.paired ? 8 : gpu_layout::tile_rows;
+  }
 
-  __device__ output_column(const linear_call<Tail>& call, int column) : access_(call.output), column_(column) {
+  __device__ output_column(const linear_call<Tail>& call, int column)
+      : access_(call.output), column_(column) {
     if (call.bias == nullptr || !exists(call)) return;
     const T* bias = static_cast<const T*>(call.bias) + column;
     bias_ = bias[0];
     if (call.tail.paired) partner_bias_ = bias[call.output.width];
   }
 
-  [[nodiscard]] __device__ bool exists(const linear_call<Tail>& call) const { return column_ < call.output.width; }
+  [[nodiscard]] __device__ bool exists(const linear_call<Tail>& call) const {
+    return column_ < call.output.width;
+  }
 
   /// Separate from `store`, so that the load can be under way early.
   [[nodiscard]] __device__ float residual(const linear_call<Tail>& call, int token) const {
     return call.tail.residual.width > 0 ? access_.load(call.tail.residual, token, column_) : 0;
   }
 
-  __device__ void store(const linear_call<Tail>& call, int token, float sum, float partner_sum, float residual) const {
+  __device__ void store(const linear_call<Tail>& call, int token, float sum, float partner_sum,
+                        float residual) const {
     access_.store(call.output, token, column_,
-                  call.tail(sum + static_cast<float>(bias_), partner_sum + static_cast<float>(partner_bias_), residual, access_));
+                  call.tail(sum + static_cast<float>(bias_), partner_sum + static_cast<float>(partner_bias_),
+                            residual, access_));
   }
 
  private:

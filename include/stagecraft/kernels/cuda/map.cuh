@@ -19,7 +19,8 @@ __global__ __launch_bounds__(map_threads) void map_kernel(const __grid_constant_
   if (column >= call.output.width) return;
   const float partner = call.tail.paired ? access.load(call.input, row, call.output.width + column) : 0;
   const float residual = call.tail.residual.width > 0 ? access.load(call.tail.residual, row, column) : 0;
-  access.store(call.output, row, column, call.tail(access.load(call.input, row, column), partner, residual, access));
+  access.store(call.output, row, column,
+               call.tail(access.load(call.input, row, column), partner, residual, access));
 }
 
 }  // namespace cuda_kernels
@@ -28,9 +29,12 @@ template <class Tail>
 auto kernel_for(cuda /*backend*/, const map_call<Tail>& call) {
   using namespace cuda_kernels;
   // Either instantiation serves fp32.
-  const auto kernel = call.input.type == element_type::f16 ? &map_kernel<__half, Tail> : &map_kernel<__nv_bfloat16, Tail>;
+  const auto kernel =
+      call.input.type == element_type::f16 ? &map_kernel<__half, Tail> : &map_kernel<__nv_bfloat16, Tail>;
   return [kernel](const map_call<Tail>& bound, const step& on) {
-    on.queue->launch(kernel, {dim3(on.batch.rows_of(bound.input), ceil_div(bound.output.width, map_threads)), map_threads}, bound);
+    on.queue->launch(
+        kernel, {dim3(on.batch.rows_of(bound.input), ceil_div(bound.output.width, map_threads)), map_threads},
+        bound);
   };
 }
 

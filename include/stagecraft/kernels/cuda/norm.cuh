@@ -25,69 +25,105 @@ struct column_slice {
   }
 };
 
-/// Normalises up to eight rows. All eight warps call it, and each gives pointers to its own slice: of the
-/// rows, which lie `stride` apart and may be normalised in place, and of the weight and bias.
-template <class T>
-__device__ void block_normalize(const norm_settings& norm, int rows, int width, int count, int stride, const T* input,
-                                const T* weight, const T* bias, T* output) {
-  __shared__ __align__(16) float partial[2][gpu_layout::few_tokens][gpu_layout::slices];
-  const int warp = warp_index();
-  const int first = lane_index() * 8;
-  const float inverse_width = 1 / static_cast<float>(width);
+/// Normalises up to `Rows` rows. All eight warps take part, each with its own slice of the columns.
+template <class T, int Rows>
+class block_norm {
+ public:
+  /// Needs no input. `count` is the width of this warp's slice, and rows lie `stride` apart.
+  __device__ block_norm(const norm_settings& settings, int width, int warp, int count, int rows, int stride)
+      : settings_(settings),
+        inverse_width_(1 / static_cast<float>(width)),
+        warp_(warp),
+        count_(count),
+        rows_(rows),
+        stride_(stride) {}
 
-  const auto sum_slices = [&](int moment, auto mean_of) {
-    for (int row = 0; row < rows; ++row) {
-      const float mean = mean_of(row);
-      float sum = 0;
-      for (int column = first; column < count; column += warp_size * 8) {
-        float values[8];
-        load8(input + (row * stride) + column, values);
+  /// All pointers are to this warp's slice. `output` may be `input`.
+  __device__ void operator()(const T* input, const T* weight, const T* bias, T* output) const {
+    __shared__ partial_sums partial[2];
+    float mean[Rows] = {};
+    float scale[Rows];
+    if (settings_.centred)
+      average(input, partial[0], mean, [](int, float sum, float value) { return sum + value; });
+    average(input, partial[1], scale,
+            [&](int row, float sum, float value) { return fmaf(value - mean[row], value - mean[row], sum); });
 #pragma unroll
-        for (const float value : values) sum = moment == 0 ? sum + value : fmaf(value - mean, value - mean, sum);
-      }
-      sum = warp_sum(sum);
-      if (lane_index() == 0) partial[moment][row][warp] = sum;
-    }
-    __syncthreads();
-  };
-  const auto average = [&](int moment, int row) {
-    const float* p = partial[moment][row];
-    return __fmul_rn(((p[0] + p[1]) + (p[2] + p[3])) + ((p[4] + p[5]) + (p[6] + p[7])), inverse_width);
-  };
-  const auto mean_of = [&](int row) { return norm.centred ? average(0, row) : 0; };
+    for (float& value : scale) value = rsqrtf(value + settings_.epsilon);
 
-  if (norm.centred) sum_slices(0, [](int) { return 0.0F; });
-  sum_slices(1, mean_of);
-  for (int row = 0; row < rows; ++row) {
-    const float mean = mean_of(row);
-    const float scale = rsqrtf(average(1, row) + norm.epsilon);
-    for (int column = first; column < count; column += warp_size * 8) {
-      float values[8];
+#pragma unroll 1
+    for (int column = lane_index() * 8; column < count_; column += warp_size * 8) {
       float weights[8];
       float biases[8] = {};
-      load8(input + (row * stride) + column, values);
       load8(weight + column, weights);
-      if (norm.bias != nullptr) load8(bias + column, biases);
+      if (settings_.bias != nullptr) load8(bias + column, biases);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] = fmaf((values[i] - mean) * scale, weights[i], biases[i]);
-      store8(output + (row * stride) + column, values);
+      for (int row = 0; row < Rows; ++row) {
+        float values[8];
+        load8(input + offset_of(row) + column, values);
+#pragma unroll
+        for (int i = 0; i < 8; ++i)
+          values[i] = fmaf((values[i] - mean[row]) * scale[row], weights[i], biases[i]);
+        if (row < rows_) store8(output + offset_of(row) + column, values);
+      }
     }
   }
-}
+
+ private:
+  using partial_sums = float4[Rows][2];
+  static_assert(gpu_layout::slices == 8);
+
+  /// Rows past the last repeat it, which keeps the loops free of branches.
+  [[nodiscard]] __device__ int offset_of(int row) const { return min(row, rows_ - 1) * stride_; }
+
+  __device__ void average(const T* input, partial_sums& partial, float (&result)[Rows], auto add) const {
+    float sums[Rows] = {};
+#pragma unroll 1
+    for (int column = lane_index() * 8; column < count_; column += warp_size * 8) {
+#pragma unroll
+      for (int row = 0; row < Rows; ++row) {
+        float values[8];
+        load8(input + offset_of(row) + column, values);
+#pragma unroll
+        for (const float value : values) sums[row] = add(row, sums[row], value);
+      }
+    }
+#pragma unroll
+    for (int row = 0; row < Rows; ++row) {
+      const float sum = warp_sum(sums[row]);
+      if (lane_index() == 0) reinterpret_cast<float*>(partial[row])[warp_] = sum;
+    }
+    __syncthreads();
+#pragma unroll
+    for (int row = 0; row < Rows; ++row) {
+      const float4 a = partial[row][0];
+      const float4 b = partial[row][1];
+      result[row] = __fmul_rn(((a.x + a.y) + (a.z + a.w)) + ((b.x + b.y) + (b.z + b.w)), inverse_width_);
+    }
+  }
+
+  const norm_settings& settings_;
+  float inverse_width_;
+  int warp_;
+  int count_;
+  int rows_;
+  int stride_;
+};
 
 template <class T>
 __global__ __launch_bounds__(slice_threads) void norm_kernel(const __grid_constant__ norm_call call) {
   let_next_kernel_start();
-  const column_slice slice(call.input.width, warp_index());
+  const int warp = warp_index();
+  const column_slice slice(call.input.width, warp);
   const int row = static_cast<int>(blockIdx.x);
+  const block_norm<T, 1> normalize(call.norm, call.input.width, warp, slice.count, 1, 0);
   wait_for_inputs();
-  block_normalize(call.norm, 1, call.input.width, slice.count, 0, call.input.row<T>(row) + slice.first,
-                  static_cast<const T*>(call.norm.weight) + slice.first, static_cast<const T*>(call.norm.bias) + slice.first,
-                  call.output.row<T>(row) + slice.first);
+  normalize(call.input.row<T>(row) + slice.first, static_cast<const T*>(call.norm.weight) + slice.first,
+            static_cast<const T*>(call.norm.bias) + slice.first, call.output.row<T>(row) + slice.first);
 }
 
 inline void require_whole_vectors(std::string_view op, const tensor& values) {
-  require(values.width % 8 == 0, "{}: the input width is {}; the cuda back end needs a multiple of 8", op, values.width);
+  require(values.width % 8 == 0, "{}: the input width is {}; the cuda back end needs a multiple of 8", op,
+          values.width);
 }
 
 }  // namespace cuda_kernels

@@ -22,7 +22,9 @@ __global__ __launch_bounds__(row_threads) void embedding_kernel(const __grid_con
   const int column = (static_cast<int>(blockIdx.y) * row_threads) + thread_index();
   const int row = call.by_position ? batch.positions[token] : batch.id(token);
   const bool valid = column < call.output.width;
-  const Bits value = valid ? static_cast<const Bits*>(call.table.data)[gpu_layout::packed_index(call.table, row, column)] : 0;
+  const Bits value =
+      valid ? static_cast<const Bits*>(call.table.data)[gpu_layout::packed_index(call.table, row, column)]
+            : 0;
   wait_for_inputs();
   if (valid) call.output.row<Bits>(token)[column] = value;
 }
@@ -41,7 +43,9 @@ __global__ __launch_bounds__(row_threads) void gather_kernel(const __grid_consta
 template <class Call>
 auto row_launcher(void (*kernel)(Call, batch_view)) {
   return [kernel](const Call& call, const step& on) {
-    on.queue->launch(kernel, {dim3(on.batch.rows_of(call.output), ceil_div(call.output.width, row_threads)), row_threads}, call, on.batch);
+    on.queue->launch(
+        kernel, {dim3(on.batch.rows_of(call.output), ceil_div(call.output.width, row_threads)), row_threads},
+        call, on.batch);
   };
 }
 
@@ -55,7 +59,8 @@ auto kernel_for(cuda /*backend*/, const Call& /*call*/) {
 template <std::same_as<gather_call> Call>
 auto kernel_for(cuda /*backend*/, const Call& call) {
   using namespace cuda_kernels;
-  return row_launcher<Call>(call.input.type == element_type::f32 ? &gather_kernel<std::uint32_t> : &gather_kernel<std::uint16_t>);
+  return row_launcher<Call>(call.input.type == element_type::f32 ? &gather_kernel<std::uint32_t>
+                                                                 : &gather_kernel<std::uint16_t>);
 }
 
 }  // namespace stagecraft

@@ -46,7 +46,8 @@ inline owned_event make_event() {
 /// Host memory that kernels can address too.
 inline pinned_memory allocate_pinned(std::size_t bytes) {
   void* memory = nullptr;
-  check(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped), fmt::format("pinning {} bytes of host memory", bytes));
+  check(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped),
+        fmt::format("pinning {} bytes of host memory", bytes));
   return pinned_memory(static_cast<std::byte*>(memory));
 }
 

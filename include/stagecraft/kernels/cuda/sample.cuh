@@ -24,13 +24,16 @@ struct ranked_token {
     return (bits{(raw >> 31U) != 0 ? ~raw : raw | 0x80000000U} << 32U) | ~static_cast<unsigned>(token);
   }
   __device__ static token_id token_of(bits rank) {
-    return rank == ~bits{0} || rank <= make(-INFINITY, 0) ? no_token : static_cast<token_id>(~static_cast<unsigned>(rank));
+    return rank == ~bits{0} || rank <= make(-INFINITY, 0)
+               ? no_token
+               : static_cast<token_id>(~static_cast<unsigned>(rank));
   }
 };
 
 /// The grid is (outputs, blocks that share a row); the last block of a row to finish publishes its token.
 template <int Threads, int Together>
-__global__ __launch_bounds__(Threads) void sample_kernel(const __grid_constant__ sample_call call, const __grid_constant__ batch_view batch) {
+__global__ __launch_bounds__(Threads) void sample_kernel(const __grid_constant__ sample_call call,
+                                                         const __grid_constant__ batch_view batch) {
   using reduce = cub::BlockReduce<ranked_token::bits, Threads>;
   __shared__ typename reduce::TempStorage storage;
   let_next_kernel_start();
@@ -59,7 +62,8 @@ __global__ __launch_bounds__(Threads) void sample_kernel(const __grid_constant__
 }
 
 template <int Threads>
-__global__ __launch_bounds__(Threads) void target_logprob_kernel(const __grid_constant__ sample_call call, const __grid_constant__ batch_view batch) {
+__global__ __launch_bounds__(Threads) void target_logprob_kernel(const __grid_constant__ sample_call call,
+                                                                 const __grid_constant__ batch_view batch) {
   using reduce = cub::BlockReduce<float, Threads>;
   __shared__ typename reduce::TempStorage storage;
   __shared__ float row_largest;
@@ -90,8 +94,11 @@ auto kernel_for(cuda /*backend*/, const Call& /*call*/) {
     constexpr int threads = 256;
     constexpr int together = 8;
     const int outputs = on.batch.outputs;
-    on.queue->launch(sample_kernel<threads, together>, {dim3(outputs, ceil_div(call.logits.width, threads * together)), threads}, call, on.batch);
-    if (on.batch.has_targets) on.queue->launch(target_logprob_kernel<1024>, {dim3(outputs), 1024}, call, on.batch);
+    on.queue->launch(sample_kernel<threads, together>,
+                     {dim3(outputs, ceil_div(call.logits.width, threads * together)), threads}, call,
+                     on.batch);
+    if (on.batch.has_targets)
+      on.queue->launch(target_logprob_kernel<1024>, {dim3(outputs), 1024}, call, on.batch);
   };
 }
 

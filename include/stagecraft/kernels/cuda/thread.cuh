@@ -45,7 +45,8 @@ __device__ inline std::uint32_t shared_address(const void* pointer) {
 
 /// Starts copying 16 bytes to shared memory; or zeros, without touching `source`, unless `valid`.
 __device__ inline void copy_async(void* target, const void* source, bool valid = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source), "r"(valid ? 16 : 0)
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
+               "r"(valid ? 16 : 0)
                : "memory");
 }
 
@@ -83,7 +84,8 @@ __device__ float2 unpack(std::uint32_t pair) {
   if constexpr (is_bf16<T>) {
     return {__uint_as_float(pair << 16U), __uint_as_float(pair & 0xffff0000U)};
   } else {
-    return __half22float2(__half2_raw{static_cast<std::uint16_t>(pair), static_cast<std::uint16_t>(pair >> 16U)});
+    return __half22float2(
+        __half2_raw{static_cast<std::uint16_t>(pair), static_cast<std::uint16_t>(pair >> 16U)});
   }
 }
 

@@ -12,7 +12,8 @@ namespace stagecraft::cuda_kernels {
 inline constexpr int transfer_threads = 256;
 
 template <class T, class Stored>
-__global__ __launch_bounds__(transfer_threads) void pack_kernel(const __grid_constant__ weight_piece piece, const void* source) {
+__global__ __launch_bounds__(transfer_threads) void pack_kernel(const __grid_constant__ weight_piece piece,
+                                                                const void* source) {
   const int index = (static_cast<int>(blockIdx.x) * transfer_threads) + thread_index();
   const int line = index / piece.line_length;
   const int place = index % piece.line_length;
@@ -23,7 +24,8 @@ __global__ __launch_bounds__(transfer_threads) void pack_kernel(const __grid_con
       static_cast<T>(static_cast<float>(static_cast<const Stored*>(source)[index]));
 }
 
-/// Converts a piece of a checkpoint, which is on the device, to `type` and scatters it into its packed weight.
+/// Converts a piece of a checkpoint, which is on the device, to `type` and scatters it into its packed
+/// weight.
 template <class Piece>
 void pack_piece(const Piece& piece, const void* source, element_type type, cudaStream_t stream) {
   const auto kernel = for_type(type, [&]<class T>(T) {

@@ -11,7 +11,8 @@ namespace stagecraft::cuda_kernels {
 /// Every lane gets the sum, added in one fixed order.
 __device__ inline float warp_sum(float value) {
 #pragma unroll
-  for (int distance = warp_size / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(all_lanes, value, distance);
+  for (int distance = warp_size / 2; distance > 0; distance /= 2)
+    value += __shfl_xor_sync(all_lanes, value, distance);
   return value;
 }
 
@@ -39,10 +40,10 @@ __device__ uint4 load_matrices(const void* row) {
   return result;
 }
 
-#define STAGECRAFT_MMA(TYPE)                                                                                    \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                                                    \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                    \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                              \
+#define STAGECRAFT_MMA(TYPE)                                                 \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b_low), "r"(b_high))
 
 /// sums (16 x 8) += a (16 x 16) * b (16 x 8)

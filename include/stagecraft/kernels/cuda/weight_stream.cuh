@@ -15,7 +15,6 @@ class weight_stream {
  public:
   static constexpr int piece_chunks = 2;
   static constexpr int piece_bytes = piece_chunks * gpu_layout::chunk_bytes;
-  static constexpr int most_slots = 8;
 
   struct extent {
     const std::byte* start;
@@ -29,11 +28,13 @@ class weight_stream {
       : share_(share), ring_(ring), barriers_(barriers), slots_(slots) {
     if (share_.run_bytes == 0) share_.tiles = 0;
 #if __CUDA_ARCH__ >= 900
-    if (lane_index() < slots_) asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(shared_address(barriers_ + lane_index())));
+    if (lane_index() < slots_)
+      asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(shared_address(barriers_ + lane_index())));
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncwarp();
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy_));
     if (share_.tiles == 0) let_next_kernel_start();
+#pragma unroll 1
     for (int slot = 0; slot < slots_; ++slot) request(slot);
 #endif
   }
@@ -47,7 +48,8 @@ class weight_stream {
     const int tile = piece / per_run;
     const int offset = piece % per_run * piece_bytes;
     if (tile >= share_.tiles) return;
-    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(share_.start + (tile * share_.tile_stride) + offset),
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(
+                     share_.start + (tile * share_.tile_stride) + offset),
                  "r"(min(piece_bytes, share_.run_bytes - offset)), "l"(policy_));
 #endif
   }
@@ -56,8 +58,8 @@ class weight_stream {
   __device__ const uint4* front() const {
 #if __CUDA_ARCH__ >= 900
     asm volatile(
-        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(
-            shared_address(barriers_ + slot_)),
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }" ::
+            "r"(shared_address(barriers_ + slot_)),
         "r"(parity_)
         : "memory");
     return reinterpret_cast<const uint4*>(ring_ + (slot_ * piece_bytes)) + lane_index();
@@ -97,10 +99,11 @@ class weight_stream {
       const int bytes = min(piece_bytes, share_.run_bytes - offset_);
       const std::uint32_t barrier = shared_address(barriers_ + slot);
       asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
-      asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
-                       shared_address(ring_ + (slot * piece_bytes))),
-                   "l"(share_.start + offset_), "r"(bytes), "r"(barrier), "l"(policy_)
-                   : "memory");
+      asm volatile(
+          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+          "[%3], %4;" ::"r"(shared_address(ring_ + (slot * piece_bytes))),
+          "l"(share_.start + offset_), "r"(bytes), "r"(barrier), "l"(policy_)
+          : "memory");
     }
     advance();
   }

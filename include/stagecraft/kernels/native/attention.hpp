@@ -21,13 +21,16 @@ inline auto kernel_for(native /*backend*/, const attention_call& /*call*/) {
       const int token = task % tokens;
       const int* pages = step.batch.pages_of(step.batch.sequence_of[token]);
       const auto cached = [&](const void* pool, int position) {
-        return vector_at(static_cast<const float*>(pool) + call.cache.offset(pages, position, head / call.shape.group()), size);
+        return vector_at(
+            static_cast<const float*>(pool) + call.cache.offset(pages, position, head / call.shape.group()),
+            size);
       };
       const vector_view query = head_of(call.input, token, head, size);
       const auto score = [&](int position) { return query.dot(cached(call.cache.keys, position)) * scale; };
 
       float largest = -std::numeric_limits<float>::infinity();
-      for (int position = 0; position <= step.batch.positions[token]; ++position) largest = std::max(largest, score(position));
+      for (int position = 0; position <= step.batch.positions[token]; ++position)
+        largest = std::max(largest, score(position));
       vector_view output = head_of(call.output, token, head, size);
       output.setZero();
       double total = 0;

@@ -42,8 +42,10 @@ inline auto kernel_for(native /*backend*/, const heads_call& /*call*/) {
       }
       if (call.cache.keys == nullptr) continue;
       for (int head = 0; head < kv_heads; ++head) {
-        const auto offset = call.cache.offset(step.batch.pages_of(step.batch.sequence_of[token]), position, head);
-        vector_view(static_cast<float*>(call.cache.keys) + offset, size) = head_of(call.output, token, heads + head, size);
+        const auto offset =
+            call.cache.offset(step.batch.pages_of(step.batch.sequence_of[token]), position, head);
+        vector_view(static_cast<float*>(call.cache.keys) + offset, size) =
+            head_of(call.output, token, heads + head, size);
         vector_view(static_cast<float*>(call.cache.values) + offset, size) =
             head_of(call.output, token, heads + kv_heads + head, size);
       }

@@ -24,7 +24,8 @@ inline auto kernel_for(native /*backend*/, const norm_call& /*call*/) {
       vector_view values = row_of(call.output, row);
       values = row_of(call.input, row);
       // Not mean(): it peels by address, so its rounding would depend on the row's place in the batch.
-      if (call.norm.centred) values.array() -= (values.array() + 0).sum() / static_cast<float>(call.input.width);
+      if (call.norm.centred)
+        values.array() -= (values.array() + 0).sum() / static_cast<float>(call.input.width);
       scale_to_unit(values, call.norm.weight, call.norm.epsilon);
       if (call.norm.bias != nullptr) values += vector_at(call.norm.bias, call.input.width);
     }

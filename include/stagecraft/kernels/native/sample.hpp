@@ -40,7 +40,8 @@ inline auto kernel_for(native /*backend*/, const sample_call& /*call*/) {
       const output_request& request = step.batch.requests[output];
       const vector_view logits = row_of(call.logits, output);
       step.batch.publish(output, draw(logits, {request.sampling, step.batch.positions[request.token]}));
-      if (request.target != no_token) step.batch.results[output].target_logprob = log_probability(logits, request.target);
+      if (request.target != no_token)
+        step.batch.results[output].target_logprob = log_probability(logits, request.target);
     });
   };
 }

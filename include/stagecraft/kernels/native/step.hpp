@@ -23,7 +23,9 @@ using vector_view = Eigen::Map<Eigen::VectorXf>;
 using const_vector_view = Eigen::Map<const Eigen::VectorXf>;
 
 inline vector_view row_of(const tensor& values, int row) { return {values.row<float>(row), values.width}; }
-inline const_vector_view vector_at(const void* data, int size) { return {static_cast<const float*>(data), size}; }
+inline const_vector_view vector_at(const void* data, int size) {
+  return {static_cast<const float*>(data), size};
+}
 inline Eigen::Map<matrix> matrix_of(const weight_view& weight) {
   return {static_cast<float*>(weight.data), weight.rows, weight.columns};
 }
@@ -36,7 +38,8 @@ struct step {
   void parallel_for(int count, const std::function<void(int)>& work) const {
     const int threads = std::max(1, std::min(count, helpers == nullptr ? 1 : helpers->NumThreads() + 1));
     const auto share = [&](std::int64_t thread) {
-      for (auto i = count * thread / threads; i < count * (thread + 1) / threads; ++i) work(static_cast<int>(i));
+      for (auto i = count * thread / threads; i < count * (thread + 1) / threads; ++i)
+        work(static_cast<int>(i));
     };
     Eigen::Barrier finished(threads - 1);
     for (int thread = 1; thread < threads; ++thread) {

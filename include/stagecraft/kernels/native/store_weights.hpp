@@ -14,7 +14,8 @@ inline void store_piece(const weight_piece& piece, const std::byte* bytes) {
     const std::int64_t line_step = piece.transposed ? 1 : piece.target.columns;
     const std::int64_t value_step = piece.transposed ? piece.target.columns : 1;
     for (int line = 0; line < piece.lines; ++line) {
-      for (int i = 0; i < piece.line_length; ++i) corner[(line * line_step) + (i * value_step)] = static_cast<float>(*values++);
+      for (int i = 0; i < piece.line_length; ++i)
+        corner[(line * line_step) + (i * value_step)] = static_cast<float>(*values++);
     }
   };
   if (piece.type == element_type::f32) store(reinterpret_cast<const float*>(bytes));

@@ -1,0 +1,2 @@
+add_executable(benchmark_tokenizer tokenizer.cpp)
+target_link_libraries(benchmark_tokenizer PRIVATE stagecraft::text stagecraft_warnings)
