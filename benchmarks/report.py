@@ -33,12 +33,13 @@ def streamed_elements(outline: dict[str, Any]) -> int:
 
 
 def row(name: str, ours_ms: float, peer_ms: float, limit_ms: float) -> str:
-    return f"{name:<22} ours {ours_ms:7.3f} ms  peer {peer_ms:7.3f} ms  {peer_ms / ours_ms:5.2f}x  limit {limit_ms:7.3f} ms"
+    times = f"ours {ours_ms:7.3f} ms  peer {peer_ms:7.3f} ms"
+    return f"{name:<22} {times}  {peer_ms / ours_ms:5.2f}x  limit {limit_ms:7.3f} ms"
 
 
 def gpu_rows(wanted: str) -> Iterator[str]:
     bandwidth = torch_peers.read_bytes_per_second("cuda")
-    yield f"{torch.cuda.get_device_name()}, {bandwidth / 1e9:.0f} GB/s; the peer is compiled PyTorch {torch.__version__}"
+    yield f"{torch.cuda.get_device_name()}, {bandwidth / 1e9:.0f} GB/s; peer: PyTorch {torch.__version__}"
     for shape, target in GPU_TARGETS.items():
         if wanted not in (name := f"decode {shape}"):
             continue
@@ -60,7 +61,7 @@ def gpu_rows(wanted: str) -> Iterator[str]:
 def cpu_rows(wanted: str) -> Iterator[str]:
     bandwidth = torch_peers.read_bytes_per_second("cpu")
     threads = torch.get_num_threads()
-    yield f"{threads} threads, {bandwidth / 1e9:.0f} GB/s; the peer is transformers on PyTorch; both in float32"
+    yield f"{threads} threads, {bandwidth / 1e9:.0f} GB/s; peer: transformers; both in float32"
     for shape in CPU_SHAPES:
         if wanted not in (name := f"decode {shape}"):
             continue

@@ -71,9 +71,7 @@ def check_logits(label, folder, ids, exact, backend):
     same = np.array_equal(*ours)
     passed = same and all(error <= limit for error in errors)
     verdict = "ok" if passed else "FAILED"
-    print(
-        f"{label} {backend}: {errors[0]:.2e} {measure} {limit:.2e}; decode has the same bits: {same}: {verdict}"
-    )
+    print(f"{label} {backend}: {errors[0]:.2e} {measure} {limit:.2e}; same bits in decode: {same}: {verdict}")
     return passed, largest
 
 
@@ -116,9 +114,8 @@ def text(name, *backends):
             f"  {equal} of {len(PROMPTS)} texts equal fp32's; the worst token is {gap:.3f} below fp32's best",
             end="",
         )
-        print(
-            f" (allowed: {noise:.3f}): {'ok' if within else 'FAILED'}\n  {PROMPTS[0]!r} -> {results[0]['text'][:110]!r}"
-        )
+        print(f" (allowed: {noise:.3f}): {'ok' if within else 'FAILED'}")
+        print(f"  {PROMPTS[3]!r} -> {results[3]['text'][:110]!r}")
         passed &= within
     return passed
 

@@ -1,7 +1,7 @@
 """Makes trained checkpoints that are small enough to carry to a machine with no network, for compare.py.
 
 small_models.py cut-gpt2 FOLDER      GPT-2's first two layers and first 4096 tokens, in float16
-small_models.py train-llama FOLDER   a Llama trained for a minute on the language reference in Python's library
+small_models.py train-llama FOLDER   a Llama trained for a minute on Python's language reference
 """
 
 import json

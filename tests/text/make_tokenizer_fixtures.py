@@ -166,7 +166,7 @@ def patched(target: Json, patch: Json) -> Json:
     return result
 
 
-def load(tokenizer_json: Json, config: Json) -> Any:  # noqa: ANN401
+def load(tokenizer_json: Json, config: Json) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "tokenizer.json").write_text(json.dumps(tokenizer_json))
         Path(folder, "tokenizer_config.json").write_text(json.dumps(config))

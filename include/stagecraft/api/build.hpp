@@ -45,12 +45,13 @@ model_outline family_reader<Family>::outline(const config& file, const load_opti
   device.fuse = options.fuse;
   const lowered_model<dry_run> lowered(detail::define<Family, dry_run>(settings), device, options,
                                        std::numeric_limits<std::size_t>::max());
-  model_outline result{settings.describe(),
+  model_outline result{{},
                        stored,
                        lowered.info(),
                        lowered.plan_of({true, true}).stages,
                        lowered.plan_of({false, false}).stages,
                        {}};
+  settings.describe(result.settings);
   for (const auto& [request, view] : lowered.memory().weights_to_load()) result.weights.push_back(request);
   return result;
 }

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <nlohmann/json.hpp>
-
 #include "stagecraft/layers/settings.hpp"
 
 namespace stagecraft {
@@ -17,18 +15,18 @@ struct decoder_config {
   activation hidden_act = {};
   bool tie_word_embeddings = false;
 
-  /// The config as understood, for `inspect`.
-  [[nodiscard]] nlohmann::ordered_json describe() const {
-    return {{"num_hidden_layers", num_hidden_layers},
-            {"hidden_size", hidden_size},
-            {"intermediate_size", intermediate_size},
-            {"vocab_size", vocab_size},
-            {"max_position_embeddings", max_position_embeddings},
-            {"num_attention_heads", attention.heads},
-            {"num_key_value_heads", attention.kv_heads},
-            {"head_dim", attention.head_size},
-            {"hidden_act", name_of(hidden_act)},
-            {"tie_word_embeddings", tie_word_embeddings}};
+  /// Writes the config as understood into a JSON object, for `inspect`.
+  void describe(auto& all) const {
+    all["num_hidden_layers"] = num_hidden_layers;
+    all["hidden_size"] = hidden_size;
+    all["intermediate_size"] = intermediate_size;
+    all["vocab_size"] = vocab_size;
+    all["max_position_embeddings"] = max_position_embeddings;
+    all["num_attention_heads"] = attention.heads;
+    all["num_key_value_heads"] = attention.kv_heads;
+    all["head_dim"] = attention.head_size;
+    all["hidden_act"] = name_of(hidden_act);
+    all["tie_word_embeddings"] = tie_word_embeddings;
   }
 };
 
@@ -74,9 +72,9 @@ struct llama_config : decoder_config {
     return c;
   }
 
-  [[nodiscard]] nlohmann::ordered_json describe() const {
-    nlohmann::ordered_json all = decoder_config::describe();
-    all["rms_norm_eps"] = rms_norm_eps;
+  void describe(auto& all) const {
+    decoder_config::describe(all);
+    all["rms_norm_eps"] = as_written(rms_norm_eps);
     all["attention_bias"] = attention_bias;
     all["mlp_bias"] = mlp_bias;
     all["rope_theta"] = rope.theta;
@@ -89,7 +87,6 @@ struct llama_config : decoder_config {
           {"high_freq_factor", rope.scaling->high_freq_factor},
           {"original_max_position_embeddings", rope.scaling->original_max_position_embeddings}};
     }
-    return all;
   }
 };
 

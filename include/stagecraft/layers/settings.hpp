@@ -30,6 +30,11 @@ inline double read_positive(const config& file, std::string_view key, std::optio
   return value;
 }
 
+/// A float as the decimal that a config would spell it with.
+inline double as_written(float value) {
+  return nlohmann::json::parse(std::string_view(fmt::format("{}", value))).get<double>();
+}
+
 /// Refuses a setting that changes the result and is not implemented.
 template <class T>
 void require_setting(const config& file, std::string_view key, T only) {

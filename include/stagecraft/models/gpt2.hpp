@@ -12,10 +12,9 @@ namespace stagecraft {
 struct gpt2_config : decoder_config {
   float layer_norm_epsilon = 0;
 
-  [[nodiscard]] nlohmann::ordered_json describe() const {
-    nlohmann::ordered_json all = decoder_config::describe();
-    all["layer_norm_epsilon"] = layer_norm_epsilon;
-    return all;
+  void describe(auto& all) const {
+    decoder_config::describe(all);
+    all["layer_norm_epsilon"] = as_written(layer_norm_epsilon);
   }
 };
 

@@ -33,7 +33,11 @@ class tokenizer_file_reader {
     tokenizer_file file{};
     tokenizer_file_reader reader(file);
     // Parsing a view shares its lexer's code with the readers of configs.
-    naming_file(path, [&] { json::sax_parse(std::string_view(text), &reader); });
+    // Not json::sax_parse, which would compile the readers of five binary formats into every program.
+    using input = nlohmann::detail::iterator_input_adapter<const char*>;
+    naming_file(path, [&] {
+      nlohmann::detail::parser<json, input>(input(text.data(), text.data() + text.size())).sax_parse(&reader);
+    });
     return file;
   }
 
