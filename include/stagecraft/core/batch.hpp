@@ -58,6 +58,8 @@ struct batch_view : batch_shape {
   const int* first_token = nullptr;          ///< [sequences + 1]
   const int* first_page = nullptr;           ///< [sequences], where each page table starts in `pages`
   const int* pages = nullptr;
+  /// [sequences], or null: how long each will grow, for rotary scaling that depends on length.
+  const int* planned_lengths = nullptr;
   token_id* sampled = nullptr;       ///< Read at the start of a step, and rewritten at its end.
   output_result* results = nullptr;  ///< [outputs], readable by the host
 
@@ -67,6 +69,8 @@ struct batch_view : batch_shape {
   [[nodiscard]] STAGECRAFT_HOST_DEVICE const int* pages_of(int sequence) const {
     return pages + first_page[sequence];
   }
+
+  [[nodiscard]] STAGECRAFT_HOST_DEVICE int planned_length(int sequence) const { return planned_lengths != nullptr ? planned_lengths[sequence] : 0; }
 
   STAGECRAFT_HOST_DEVICE void publish(int output, token_id token) const {
     sampled[output] = token == no_token ? 0 : token;  // A step that is already queued looks this id up.

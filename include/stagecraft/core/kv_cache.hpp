@@ -20,7 +20,8 @@ struct head_shape {
   friend bool operator==(const head_shape&, const head_shape&) = default;
 };
 
-/// One layer's keys and values, each as [page][KV head][token][head_size].
+/// One layer's keys and values, each as [page][KV head][token][head_size]. The GPU reorders the elements of
+/// each eight tokens; see `gpu_layout::key_index`.
 struct kv_cache_view {
   void* keys = nullptr;
   void* values = nullptr;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string_view>
+#include <utility>
 
 namespace stagecraft {
 
@@ -28,6 +29,8 @@ struct cpu : native {
 
 struct cuda {
   using step = cuda_kernels::step;
+  /// A derived tag may name fewer, to compile faster, or others: any multiples of 16 up to 256.
+  using head_sizes = std::integer_sequence<int, 32, 64, 80, 96, 112, 128, 256>;
   static constexpr std::string_view name = "cuda";
   static constexpr bool fuses = true;
 };

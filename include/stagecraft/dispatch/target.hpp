@@ -13,7 +13,6 @@ struct target {
   bool fuse = false;
   int few_tokens = 0;          ///< Up to this many tokens, a linear streams its weights once.
   int widest_fused_norm = 0;   ///< The widest norm that such a linear has room for.
-  int largest_fused_head = 0;  ///< The largest head that the one-token attention kernel has room for.
 };
 
 /// A kind of batch that gets a plan of its own.

@@ -17,6 +17,8 @@ struct chunk {
   int outputs = 1;                ///< How many of the last tokens get their successor predicted.
   sampling_settings sampling = {};
   std::span<const token_id> targets = {};  ///< Empty, or for each output a successor to score.
+  /// How long the sequence may grow. It picks rotary scaling that depends on length, so keep it fixed.
+  int planned_length = 0;
 };
 
 struct model_info {

@@ -38,7 +38,7 @@ class batch_packer {
             ints(at.sequence_of),
             ints(at.first_token),
             ints(at.first_page),
-            ints(at.pages)};
+            ints(at.pages), ints(at.planned_lengths)};
   }
 
   /// `block` holds `most_bytes`.
@@ -56,6 +56,7 @@ class batch_packer {
       const int size = static_cast<int>(part.ids.size());
       put(next.first_token, token);
       put(next.first_page, page);
+      put(next.planned_lengths, part.planned_length);
       for (int i = 0; i < size; ++i, ++token) {
         put(next.ids, part.ids[i]);
         put(next.positions, part.start + i);
@@ -82,6 +83,7 @@ class batch_packer {
     std::size_t sequence_of;
     std::size_t first_token;
     std::size_t first_page;
+    std::size_t planned_lengths;
     std::size_t pages;
 
     explicit layout(const batch_shape& shape)
@@ -90,7 +92,8 @@ class batch_packer {
           sequence_of(positions + (sizeof(int) * shape.tokens)),
           first_token(sequence_of + (sizeof(int) * shape.tokens)),
           first_page(first_token + (sizeof(int) * (shape.sequences + 1))),
-          pages(first_page + (sizeof(int) * shape.sequences)) {}
+          planned_lengths(first_page + (sizeof(int) * shape.sequences)),
+ pages(planned_lengths + (sizeof(int) * shape.sequences)) {}
   };
 
   static int pages_of(const chunk& part, const model_info& info) {

@@ -25,7 +25,8 @@ void predict_each(model& runner, std::span<const token_id> ids, std::span<const 
                      pages,
                      count,
                      {},
-                     targets.empty() ? targets : targets.subspan(start, count)};
+                     targets.empty() ? targets : targets.subspan(start, count),
+ length + (targets.empty() ? 0 : 1)};
     runner.submit({&part, 1});
     collect(runner.wait());
   }

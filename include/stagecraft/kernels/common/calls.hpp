@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <string_view>
 
-#include "stagecraft/core/kv_cache.hpp"
 #include "stagecraft/core/tensor.hpp"
 #include "stagecraft/core/weight.hpp"
 #include "stagecraft/kernels/common/epilogue.hpp"
@@ -64,43 +63,6 @@ struct linear_call {
   [[nodiscard]] linear_call<OtherTail> with(const OtherTail& other) const {
     return {input, norm, weight, bias, other, output};
   }
-};
-
-/// What is done to each query and key head, in order: an RMSNorm, then a rotation of the pairs
-/// (i, i + head_size / 2) by position * frequencies[i].
-struct head_transform {
-  const void* query_norm = nullptr;
-  const void* key_norm = nullptr;
-  float epsilon = 0;
-  const float* frequencies = nullptr;
-};
-
-/// Transforms rows of queries, keys and values into `output`, and appends the keys and values to `cache`.
-struct heads_call {
-  static constexpr std::string_view kernel_name = "heads";
-  tensor input = {};
-  head_shape shape = {};
-  head_transform transform = {};
-  kv_cache_view cache = {};
-  tensor output = {};
-};
-
-/// Causal attention of the queries in `input` over a cache that already holds their own keys.
-struct attention_call {
-  static constexpr std::string_view kernel_name = "attention";
-  tensor input;
-  head_shape shape;
-  kv_cache_view cache;
-  tensor output;
-};
-
-/// A `heads_call` and an `attention_call` in one, for one new token in each sequence.
-struct decode_attention_call {
-  static constexpr std::string_view kernel_name = "decode_attention";
-  heads_call heads;
-  tensor output;
-  float* partials = nullptr;     ///< `partial_floats` of scratch.
-  unsigned* arrivals = nullptr;  ///< [sequences][heads], zero before and after.
 };
 
 struct sample_state {

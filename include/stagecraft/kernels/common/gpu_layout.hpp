@@ -42,20 +42,47 @@ STAGECRAFT_HOST_DEVICE inline std::int64_t packed_index(const weight_view& weigh
   return (block * 256) + (lane * 8) + value;
 }
 
-/// Attention rescales after each tile of keys, and starts afresh at each segment; segments are merged in
-/// order. Both are counted from position 0.
-inline constexpr int key_tile = 64;
-inline constexpr int key_segment = 256;
-
-/// Each segment of each head leaves its sum of values, its largest score and its sum of weights.
-inline std::size_t partial_floats(const head_shape& shape, const batch_limits& limits) {
-  const std::size_t segments =
-      (static_cast<std::size_t>(limits.pages) * limits.page_tokens / key_segment) + limits.sequences;
-  return segments * shape.heads * (shape.head_size + 2);
+/// Where an element of a query or key lies among a run of them: [8 rows][8 columns] blocks, row-major, as
+/// ldmatrix and wgmma read them. So a run of whole blocks goes from the cache to shared memory in one copy.
+STAGECRAFT_HOST_DEVICE constexpr int key_index(int row, int column, int head_size) {
+  return (row / 8 * 8 * head_size) + (column / 8 * 64) + (row % 8 * 8) + (column % 8);
 }
 
-/// Shared memory of the one-token attention kernel: a segment of keys and of values, and 16 queries.
-constexpr int decode_attention_bytes(int head_size) { return ((2 * key_segment) + 16) * (head_size + 8) * 2; }
+/// Values lie likewise, but each 16 columns are shuffled so that a lane's four results are neighbours.
+STAGECRAFT_HOST_DEVICE constexpr int value_index(int row, int column, int head_size) {
+  return key_index(row, (column / 16 * 16) + (column % 4 / 2 * 8) + (column % 16 / 4 * 2) + (column % 2), head_size);
+}
+
+/// Attention may rescale its sums before each tile of keys.
+STAGECRAFT_HOST_DEVICE constexpr int key_tile(int head_size) { return head_size <= 128 ? 128 : 64; }
+
+/// It starts them afresh at each segment, and merges the segments in order, so that decode can give them to
+/// different blocks. A segment is an eighth of the keys before it, as a power of two from 256 to 2048.
+inline constexpr int shortest_segment = 256;
+
+STAGECRAFT_HOST_DEVICE constexpr int segment_of(int key) {
+  const int doublings = (key >= 4096 ? 1 : 0) + (key >= 8192 ? 1 : 0) + (key >= 16384 ? 1 : 0);
+  return (key >> (8 + doublings)) + (8 * doublings);
+}
+
+STAGECRAFT_HOST_DEVICE constexpr int segment_start(int segment) {
+  const int doublings = (segment >= 16 ? 1 : 0) + (segment >= 24 ? 1 : 0) + (segment >= 32 ? 1 : 0);
+  return (segment - (8 * doublings)) << (8 + doublings);
+}
+
+/// A segment leaves a record for each head: its sums, then its reference score and its total weight.
+STAGECRAFT_HOST_DEVICE constexpr int record_floats(int head_size) { return head_size + 4; }
+
+/// The size of an attention call's `partials`, for batches whose page tables have up to `limits.pages` entries.
+inline std::size_t attention_partials(const head_shape& shape, const batch_limits& limits) {
+  const std::size_t segments = (static_cast<std::size_t>(limits.pages) * limits.page_tokens / shortest_segment) + limits.sequences;
+  return segments * shape.heads * record_floats(shape.head_size);
+}
+
+/// The size of its `counters`.
+inline std::size_t attention_counters(const head_shape& shape, const batch_limits& limits) {
+  return static_cast<std::size_t>(limits.sequences) * shape.heads;
+}
 
 /// The type that a checkpoint runs in. fp32 becomes bf16, which has its range.
 constexpr element_type type_for(element_type stored) {
@@ -66,8 +93,6 @@ inline constexpr int hopper_shared_bytes = 227 * 1024;
 
 /// The GPU as planning sees it, given the shared memory that one block may have.
 inline target describe(element_type type, int shared_bytes) {
-  int largest_head = 0;
-  while (decode_attention_bytes(largest_head + 16) + 1024 <= shared_bytes) largest_head += 16;
   // A fused norm holds every token's row, its weight and its bias, beside the smallest ring of weights.
   constexpr int fixed_bytes = 60 * 1024;
   return {.type = type,
@@ -75,8 +100,7 @@ inline target describe(element_type type, int shared_bytes) {
           .tile_columns = chunk_columns,
           .fuse = true,
           .few_tokens = few_tokens,
-          .widest_fused_norm = (shared_bytes - fixed_bytes) / ((few_tokens + 2) * 2),
-          .largest_fused_head = largest_head};
+          .widest_fused_norm = (shared_bytes - fixed_bytes) / ((few_tokens + 2) * 2)};
 }
 
 }  // namespace stagecraft::gpu_layout

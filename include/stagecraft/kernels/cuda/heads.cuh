@@ -1,134 +1,171 @@
 #pragma once
 
 #include <concepts>
+#include <cstdint>
+#include <numbers>
 
-#include "stagecraft/kernels/common/calls.hpp"
+#include "stagecraft/kernels/common/attention_calls.hpp"
+#include "stagecraft/kernels/common/gpu_layout.hpp"
 #include "stagecraft/kernels/cuda/launch.cuh"
 #include "stagecraft/kernels/cuda/warp.cuh"
 
 namespace stagecraft {
 namespace cuda_kernels {
 
-/// One head across a warp. Each lane holds the two elements that rotate together.
-template <class T, int HeadSize>
-struct warp_head {
-  static_assert(HeadSize % (2 * warp_size) == 0);
-  static constexpr int pairs = HeadSize / 2 / warp_size;
-  T low[pairs];
-  T high[pairs];
-
-  __device__ void load(const void* source) {
-#pragma unroll
-    for (int i = 0; i < pairs; ++i) {
-      low[i] = static_cast<const T*>(source)[(i * warp_size) + lane_index()];
-      high[i] = static_cast<const T*>(source)[(HeadSize / 2) + (i * warp_size) + lane_index()];
-    }
-  }
-  __device__ void store(T* target) const {
-#pragma unroll
-    for (int i = 0; i < pairs; ++i) {
-      target[(i * warp_size) + lane_index()] = low[i];
-      target[(HeadSize / 2) + (i * warp_size) + lane_index()] = high[i];
-    }
-  }
-};
-
-/// A `head_transform` at one position. Making it needs no input.
-template <class T, int HeadSize>
+/// One warp applies a `head_transform` at one position, to heads of up to 64 * `Slots` elements. In each slot a
+/// lane has two elements that turn together. Making it needs no input.
+template <class T, int Slots>
 class warp_transform {
  public:
-  using head = warp_head<T, HeadSize>;
+  struct head {
+    float2 pairs[Slots];
+    std::uint32_t in_order[Slots];  ///< For the norm, whose sum must not depend on the rotation.
+  };
 
-  __device__ warp_transform(const head_transform& settings, int position)
-      : norms_(settings.query_norm != nullptr),
-        rotates_(settings.frequencies != nullptr),
-        epsilon_(settings.epsilon) {
-    if (norms_) {
-      query_weight_.load(settings.query_norm);
-      key_weight_.load(settings.key_norm);
-    }
-    if (!rotates_) return;
+  __device__ warp_transform(const head_transform& settings, int head_size, int position, int planned_length)
+      : settings_(settings), head_size_(head_size), inverse_size_(1 / static_cast<float>(head_size)) {
+    const rotation& rotary = settings.rotary;
 #pragma unroll
-    for (int i = 0; i < head::pairs; ++i) {
-      sincosf(__fmul_rn(static_cast<float>(position), settings.frequencies[(i * warp_size) + lane_index()]),
-              &sine_[i], &cosine_[i]);
+    for (int slot = 0; slot < Slots; ++slot) {
+      const int pair = min((slot * warp_size) + lane_index(), (head_size / 2) - 1);
+      columns_[slot] = {rotary.first_of(pair), rotary.second_of(pair)};
+      if (norms()) {
+        query_weight_[slot] = load_pair(static_cast<const T*>(settings.query_norm), slot);
+        key_weight_[slot] = load_pair(static_cast<const T*>(settings.key_norm), slot);
+      }
+      if (pair >= rotary.pairs) continue;
+      // The angle is rounded as transformers rounds it, and then brought into one turn without further loss.
+      const double turns = __fmul_rn(static_cast<float>(position), rotary.frequency(pair, planned_length)) * (std::numbers::inv_pi / 2);
+      float2& turn = turn_[slot];
+      sincospif(static_cast<float>(2 * (turns - rint(turns))), &turn.y, &turn.x);
+      turn = {turn.x * rotary.multiplier, turn.y * rotary.multiplier};
     }
+  }
+
+  [[nodiscard]] __device__ head load(const T* source) const {
+    head values{};
+#pragma unroll
+    for (int slot = 0; slot < Slots; ++slot) {
+      values.pairs[slot] = load_pair(source, slot);
+      if (norms() && has(slot)) values.in_order[slot] = reinterpret_cast<const std::uint32_t*>(source)[(slot * warp_size) + lane_index()];
+    }
+    return values;
   }
 
   __device__ void apply(head& values, bool is_query) const {
-    if (norms_) normalize(values, is_query);
-    if (!rotates_) return;
+    if (norms()) normalize(values, is_query);
 #pragma unroll
-    for (int i = 0; i < head::pairs; ++i) {
-      const float x = values.low[i];
-      const float y = values.high[i];
-      values.low[i] = fmaf(x, cosine_[i], -__fmul_rn(y, sine_[i]));
-      values.high[i] = fmaf(y, cosine_[i], __fmul_rn(x, sine_[i]));
+    for (int slot = 0; slot < Slots; ++slot) {
+      if ((slot * warp_size) + lane_index() >= settings_.rotary.pairs) continue;
+      const auto [x, y] = values.pairs[slot];
+      const auto [cosine, sine] = turn_[slot];
+      values.pairs[slot] = {fmaf(x, cosine, -__fmul_rn(y, sine)), fmaf(y, cosine, __fmul_rn(x, sine))};
     }
+  }
+
+  /// Stores column `c` at `target[index(c)]`.
+  __device__ void store(const head& values, T* target, auto index) const {
+#pragma unroll
+    for (int slot = 0; slot < Slots; ++slot) {
+      if (!has(slot)) continue;
+      target[index(columns_[slot].x)] = values.pairs[slot].x;
+      target[index(columns_[slot].y)] = values.pairs[slot].y;
+    }
+  }
+
+  /// Stores a head as row `row` of a run in the cache's layout.
+  __device__ void store_cached(const head& values, T* run, int row, bool is_value) const {
+    store(values, run + gpu_layout::key_index(row, 0, head_size_),
+          [&](unsigned column) { return is_value ? gpu_layout::value_index(0, column % 256, 0) : gpu_layout::key_index(0, column % 256, 0); });
   }
 
  private:
+  [[nodiscard]] __device__ bool norms() const { return settings_.query_norm != nullptr; }
+  [[nodiscard]] __device__ bool has(int slot) const { return 2 * ((slot * warp_size) + lane_index()) < head_size_; }
+  [[nodiscard]] __device__ float2 load_pair(const T* source, int slot) const { return {source[columns_[slot].x], source[columns_[slot].y]}; }
+
   __device__ void normalize(head& values, bool is_query) const {
     float sum = 0;
 #pragma unroll
-    for (int i = 0; i < head::pairs; ++i)
-      sum = fmaf(values.low[i], values.low[i], fmaf(values.high[i], values.high[i], sum));
-    const float scale = rsqrtf(fmaf(warp_sum(sum), 1.0F / HeadSize, epsilon_));
-    const auto scaled = [&](float value, float query_weight, float key_weight) {
-      return value * scale * (is_query ? query_weight : key_weight);
-    };
+    for (const std::uint32_t bits : values.in_order) {
+      const float2 pair = unpack<T>(bits);
+      sum = fmaf(pair.x, pair.x, fmaf(pair.y, pair.y, sum));
+    }
+    const float scale = rsqrtf(fmaf(warp_sum(sum), inverse_size_, settings_.epsilon));
 #pragma unroll
-    for (int i = 0; i < head::pairs; ++i) {
-      values.low[i] = scaled(values.low[i], query_weight_.low[i], key_weight_.low[i]);
-      values.high[i] = scaled(values.high[i], query_weight_.high[i], key_weight_.high[i]);
+    for (int slot = 0; slot < Slots; ++slot) {
+      const float2 weight = is_query ? query_weight_[slot] : key_weight_[slot];
+      float2& pair = values.pairs[slot];
+      pair = {round_to<T>(pair.x * scale * weight.x), round_to<T>(pair.y * scale * weight.y)};
     }
   }
 
-  bool norms_;
-  bool rotates_;
-  float epsilon_;
-  head query_weight_{};
-  head key_weight_{};
-  float sine_[head::pairs] = {};
-  float cosine_[head::pairs] = {};
+  const head_transform& settings_;
+  int head_size_;
+  float inverse_size_;
+  int2 columns_[Slots];
+  float2 query_weight_[Slots] = {};
+  float2 key_weight_[Slots] = {};
+  float2 turn_[Slots] = {};  ///< The cosine and the sine.
 };
 
 inline constexpr int heads_warps = 4;
 
 /// A block for each token.
-template <class T, int HeadSize>
-__global__ __launch_bounds__(heads_warps* warp_size) void heads_kernel(
-    const __grid_constant__ heads_call call, const __grid_constant__ batch_view batch) {
+template <class T, int Slots>
+__global__ __launch_bounds__(heads_warps* warp_size) void heads_kernel(const __grid_constant__ heads_call call, const __grid_constant__ batch_view batch) {
+  using transform_type = warp_transform<T, Slots>;
   let_next_kernel_start();
   const int token = static_cast<int>(blockIdx.x);
   const int position = batch.positions[token];
-  const warp_transform<T, HeadSize> transform(call.transform, position);
+  const int sequence = batch.sequence_of[token];
+  const int size = call.shape.head_size;
+  const transform_type transform(call.transform, size, position, batch.planned_length(sequence));
   const int first_key = call.shape.heads;
   const int first_value = first_key + call.shape.kv_heads;
   const int heads = first_value + call.shape.kv_heads;
   const bool appends = call.cache.keys != nullptr;
-  const std::int64_t slot =
-      appends ? call.cache.offset(batch.pages_of(batch.sequence_of[token]), position, 0) : 0;
+  const std::int64_t run = appends ? call.cache.offset(batch.pages_of(sequence), position / 8 * 8, 0) : 0;
   wait_for_inputs();
 
-  constexpr int together = 4;  // Heads whose loads are in flight at once.
+  constexpr int together = Slots < 4 ? 4 : 2;  // Heads whose loads are in flight at once.
+#pragma unroll 1
   for (int first = warp_index() * together; first < heads; first += heads_warps * together) {
-    warp_head<T, HeadSize> values[together];
+    typename transform_type::head values[together];
 #pragma unroll
-    for (int i = 0; i < together; ++i)
-      values[i].load(call.input.row<T>(token) + (min(first + i, heads - 1) * HeadSize));
+    for (int i = 0; i < together; ++i) values[i] = transform.load(call.input.row<T>(token) + (min(first + i, heads - 1) * size));
+    __syncwarp();
 #pragma unroll
     for (int i = 0; i < together; ++i) {
       const int head = first + i;
       if (head >= heads) break;
-      if (head < first_value) transform.apply(values[i], head < first_key);
-      values[i].store(call.output.row<T>(token) + (head * HeadSize));
+      const bool is_value = head >= first_value;
+      if (!is_value) transform.apply(values[i], head < first_key);
+      transform.store(values[i], call.output.row<T>(token) + (head * size), [](int column) { return column; });
       if (!appends || head < first_key) continue;
-      const int kv_head = head - (head < first_value ? first_key : first_value);
-      values[i].store(static_cast<T*>(head < first_value ? call.cache.keys : call.cache.values) + slot +
-                      (kv_head * call.cache.page_tokens * HeadSize));
+      const std::int64_t kv_head = head - (is_value ? first_value : first_key);
+      T* const pool = static_cast<T*>(is_value ? call.cache.values : call.cache.keys);
+      transform.store_cached(values[i], pool + run + (kv_head * call.cache.page_tokens * size), position % 8, is_value);
     }
   }
+}
+
+/// Throws unless the kernels can use the cache for these heads.
+inline void require_cache_fits(const kv_cache_view& cache, const head_shape& shape) {
+  require(cache.page_tokens > 0 && cache.page_tokens % 16 == 0, "attention: a page has {} tokens; the cuda back end needs a multiple of 16", cache.page_tokens);
+  require(cache.kv_heads == shape.kv_heads && cache.head_size == shape.head_size, "attention: the cache has {} heads of {}; the call has {} of {}",
+          cache.kv_heads, cache.head_size, shape.kv_heads, shape.head_size);
+}
+
+/// Norms and rotates a batch's queries and keys, and appends its keys and values to the cache.
+template <class T>
+void transform_heads(const heads_call& call, const batch_view& batch, launcher& queue) {
+  const int size = call.shape.head_size;
+  require(size > 0 && size % 16 == 0 && size <= 256, "heads: head_dim is {}; the cuda back end needs a multiple of 16 up to 256", size);
+  require(2 * call.transform.rotary.pairs <= size, "rotary: {} elements turn, but head_dim is {}", 2 * call.transform.rotary.pairs, size);
+  if (call.cache.keys != nullptr) require_cache_fits(call.cache, call.shape);
+  if (batch.tokens == 0) return;
+  queue.launch(size <= 64 ? &heads_kernel<T, 1> : (size <= 128 ? &heads_kernel<T, 2> : &heads_kernel<T, 4>), {dim3(batch.tokens), heads_warps * warp_size}, call, batch);
 }
 
 }  // namespace cuda_kernels
@@ -136,11 +173,8 @@ __global__ __launch_bounds__(heads_warps* warp_size) void heads_kernel(
 template <std::same_as<heads_call> Call>
 auto kernel_for(cuda /*backend*/, const Call& call) {
   using namespace cuda_kernels;
-  const auto kernel = for_heads(call.input.type, call.shape.head_size,
-                                []<class T, class Size>(T, Size) { return &heads_kernel<T, Size::value>; });
-  return [kernel](const Call& bound, const step& on) {
-    on.queue->launch(kernel, {dim3(on.batch.tokens), heads_warps * warp_size}, bound, on.batch);
-  };
+  const auto launch = for_type(call.input.type, []<class T>(T) { return &transform_heads<T>; });
+  return [launch](const Call& bound, const step& on) { launch(bound, on.batch, *on.queue); };
 }
 
 }  // namespace stagecraft

@@ -47,7 +47,8 @@ class launcher {
     cudaLaunchAttribute overlap{};
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
-    const bool waits = can_wait(reinterpret_cast<const void*>(kernel));
+    // Code compiled for an older GPU cannot wait, even on a newer one.
+    const bool waits = attributes_of(kernel).ptxVersion >= 90;
     const cudaLaunchConfig_t config{shape.blocks,
                                     dim3(shape.threads),
                                     static_cast<std::size_t>(shape.shared_bytes),
@@ -57,9 +58,14 @@ class launcher {
     check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
   }
 
+  /// Prepares a kernel on first use.
+  template <class... Parameters>
+  const cudaFuncAttributes& attributes_of(void (*kernel)(Parameters...)) {
+    return prepare(reinterpret_cast<const void*>(kernel));
+  }
+
  private:
-  /// Prepares a kernel on first use. Code compiled for an older GPU cannot wait, even on a newer one.
-  bool can_wait(const void* kernel) {
+  const cudaFuncAttributes& prepare(const void* kernel) {
     if (const auto known = prepared_.find(kernel); known != prepared_.end()) return known->second;
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel for this GPU");
@@ -70,14 +76,14 @@ class launcher {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                                cudaSharedmemCarveoutMaxShared),
           "reserving shared memory");
-    return prepared_[kernel] = attributes.ptxVersion >= 90;
+    return prepared_[kernel] = attributes;
   }
 
   cudaStream_t stream_;
   int processors_ = 0;
   int shared_bytes_ = 0;
   bool chained_ = false;
-  std::map<const void*, bool> prepared_;
+  std::map<const void*, cudaFuncAttributes> prepared_;
 };
 
 struct step {
@@ -89,16 +95,6 @@ struct step {
 auto for_type(element_type type, auto pick) {
   require(type != element_type::f32, "cuda: this kernel takes bfloat16 or float16, not float32");
   return type == element_type::bf16 ? pick(__nv_bfloat16{}) : pick(__half{});
-}
-
-/// Returns `pick(T{}, std::integral_constant<int, head_size>{})`.
-auto for_heads(element_type type, int head_size, auto pick) {
-  require(head_size == 64 || head_size == 128,
-          "attention: head_dim is {}; this build's cuda back end has 64 and 128", head_size);
-  return for_type(type, [&](auto element) {
-    return head_size == 64 ? pick(element, std::integral_constant<int, 64>{})
-                           : pick(element, std::integral_constant<int, 128>{});
-  });
 }
 
 }  // namespace stagecraft::cuda_kernels

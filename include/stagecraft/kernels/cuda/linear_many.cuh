@@ -3,9 +3,10 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "stagecraft/kernels/cuda/async.cuh"
+#include "stagecraft/kernels/cuda/chunk_product.cuh"
 #include "stagecraft/kernels/cuda/launch.cuh"
 #include "stagecraft/kernels/cuda/linear_output.cuh"
-#include "stagecraft/kernels/cuda/warpgroup.cuh"
 
 /// A linear for many tokens: a tensor-core GEMM on the same packed weights as `linear_few`, adding in the
 /// same order.
@@ -110,7 +111,7 @@ __global__ __launch_bounds__(Tile::threads) void linear_many_kernel(
   // Waits for a chunk. Past the barrier, every warp has finished the chunk two before it.
   const auto receive = [&](int chunk) {
     wait_for_copies<Tile::stages - 3>();
-    publish_tile();
+    publish_to_async();
     __syncthreads();
     request_weights(chunk + Tile::stages - 2);
     request_inputs(chunk + Tile::stages - 2);

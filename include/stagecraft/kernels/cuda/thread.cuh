@@ -9,6 +9,10 @@
 
 #include "stagecraft/core/tensor.hpp"
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+#error "stagecraft needs sm_80 or later: set CMAKE_CUDA_ARCHITECTURES, for example to 80;90a"
+#endif
+
 /// What one thread does: conversions, asynchronous copies, and its part in a chain of kernels.
 namespace stagecraft::cuda_kernels {
 
@@ -16,7 +20,7 @@ inline constexpr int warp_size = 32;
 inline constexpr unsigned all_lanes = 0xffffffffU;
 
 __device__ inline int thread_index() { return static_cast<int>(threadIdx.x); }
-__device__ inline int lane_index() { return thread_index() % warp_size; }
+__device__ inline int lane_index() { return static_cast<int>(threadIdx.x % warp_size); }
 /// The shuffle tells the compiler that all lanes agree.
 __device__ inline int warp_index() { return __shfl_sync(all_lanes, thread_index() / warp_size, 0); }
 

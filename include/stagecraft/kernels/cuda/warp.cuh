@@ -22,6 +22,11 @@ __device__ inline float row_max(float value) {
   return fmaxf(value, __shfl_xor_sync(all_lanes, value, 2));
 }
 
+__device__ inline float row_sum(float value) {
+  value += __shfl_xor_sync(all_lanes, value, 1);
+  return value + __shfl_xor_sync(all_lanes, value, 2);
+}
+
 /// Loads four 8 x 8 matrices from shared memory. Lanes 8i to 8i + 7 give the rows of matrix i.
 template <bool Transpose = false>
 __device__ uint4 load_matrices(const void* row) {

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "stagecraft/kernels/common/gpu_layout.hpp"
-#include "stagecraft/kernels/cuda/thread.cuh"
+#include "stagecraft/kernels/cuda/async.cuh"
 
 namespace stagecraft::cuda_kernels {
 
@@ -23,16 +23,15 @@ class weight_stream {
     std::int64_t tile_stride;
   };
 
-  /// `ring` has `slots` pieces and `barriers` has `slots` words, both for this warp alone.
+  /// `ring` has `slots` pieces and `barriers` as many, both for this warp alone.
   __device__ weight_stream(const extent& share, std::byte* ring, std::uint64_t* barriers, int slots)
       : share_(share), ring_(ring), barriers_(barriers), slots_(slots) {
     if (share_.run_bytes == 0) share_.tiles = 0;
 #if __CUDA_ARCH__ >= 900
-    if (lane_index() < slots_)
-      asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(shared_address(barriers_ + lane_index())));
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    if (lane_index() < slots_) barriers_[lane_index()].init(1);
+    publish_to_async();
     __syncwarp();
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy_));
+    policy_ = read_once_policy();
     if (share_.tiles == 0) let_next_kernel_start();
 #pragma unroll 1
     for (int slot = 0; slot < slots_; ++slot) request(slot);
@@ -48,20 +47,14 @@ class weight_stream {
     const int tile = piece / per_run;
     const int offset = piece % per_run * piece_bytes;
     if (tile >= share_.tiles) return;
-    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(
-                     share_.start + (tile * share_.tile_stride) + offset),
-                 "r"(min(piece_bytes, share_.run_bytes - offset)), "l"(policy_));
+    prefetch_bulk(share_.start + (tile * share_.tile_stride) + offset, min(piece_bytes, share_.run_bytes - offset), policy_);
 #endif
   }
 
   /// Waits for the next piece. This lane's fragments are every 32nd from the result.
   __device__ const uint4* front() const {
 #if __CUDA_ARCH__ >= 900
-    asm volatile(
-        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }" ::
-            "r"(shared_address(barriers_ + slot_)),
-        "r"(parity_)
-        : "memory");
+    barriers_[slot_].wait(parity_);
     return reinterpret_cast<const uint4*>(ring_ + (slot_ * piece_bytes)) + lane_index();
 #else
     return reinterpret_cast<const uint4*>(share_.start + offset_) + lane_index();
@@ -97,13 +90,8 @@ class weight_stream {
     if (share_.tiles == 0) return;
     if (lane_index() == 0) {
       const int bytes = min(piece_bytes, share_.run_bytes - offset_);
-      const std::uint32_t barrier = shared_address(barriers_ + slot);
-      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
-      asm volatile(
-          "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
-          "[%3], %4;" ::"r"(shared_address(ring_ + (slot * piece_bytes))),
-          "l"(share_.start + offset_), "r"(bytes), "r"(barrier), "l"(policy_)
-          : "memory");
+      barriers_[slot].arrive_expecting(bytes);
+      copy_bulk(ring_ + (slot * piece_bytes), share_.start + offset_, bytes, barriers_[slot], policy_);
     }
     advance();
   }
@@ -112,7 +100,7 @@ class weight_stream {
   extent share_;  ///< What is still to be requested, from `offset_` on.
   int offset_ = 0;
   [[maybe_unused]] std::byte* ring_;
-  [[maybe_unused]] std::uint64_t* barriers_;
+  [[maybe_unused]] barrier_array barriers_;
   [[maybe_unused]] int slots_;
   [[maybe_unused]] int slot_ = 0;
   [[maybe_unused]] int parity_ = 0;

@@ -1,0 +1,358 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "stagecraft/kernels/common/attention_calls.hpp"
+#include "stagecraft/kernels/cuda/kv_ring.cuh"
+#include "stagecraft/kernels/cuda/launch.cuh"
+#include "stagecraft/kernels/cuda/query_tile.cuh"
+#include "stagecraft/kernels/cuda/wgmma.cuh"
+
+/// Prefill attention on wgmma, after FlashAttention-3 (Shah and others, 2024). A block stays on its processor
+/// and claims tiles of queries, the longest of each sequence first. One warp fetches keys and one values; groups
+/// of four warps take 64 queries each, and take turns on the tensor cores, so that one's softmax runs under
+/// another's products. The key tiles of all of a block's claims form one stream, so it never drains.
+namespace stagecraft::cuda_kernels {
+
+template <int HeadSize, class Variant>
+struct hopper_block {
+  static constexpr int group_threads = 4 * warp_size;
+  static constexpr int group_queries = 64;
+  /// A third group hides a small head's softmax (head size 64: 379 TFLOP/s, and 326 with two), but leaves no
+  /// registers for a variant's hook.
+  static constexpr int most_groups = HeadSize <= 64 && !changes_scores<Variant> ? 3 : 2;
+  static constexpr int most_threads = (most_groups + 1) * group_threads;
+  static constexpr int producer_registers = most_groups == 3 ? 32 : 40;
+  static constexpr int consumer_registers = most_groups == 3 ? 160 : 232;
+  static constexpr int key_tile = gpu_layout::key_tile(HeadSize);
+  static constexpr int slots = HeadSize <= 96 ? 3 : 2;  ///< For keys, and as many for values.
+  static constexpr int ring_bytes = slots * key_tile * HeadSize * 2;
+  static constexpr int query_bytes = group_queries * HeadSize * 2;
+  static constexpr int earlier_bytes = group_queries * HeadSize * 4;  ///< The merged sums of earlier segments.
+};
+
+/// The tiles that a block has claimed, on their way from its producer to its consumers.
+struct claimed_tiles {
+  static constexpr int slots = 3;
+  query_tile* tiles;
+  ring_barriers barriers;
+};
+
+/// Each sequence has a range of places for its tiles, which starts at a function of its first token alone and
+/// may have one to spare.
+STAGECRAFT_HOST_DEVICE inline int first_place(int first_token, int sequence, int group, int tile_queries) {
+  return static_cast<int>(static_cast<unsigned>(first_token * group) / tile_queries) + sequence;
+}
+
+struct hopper_geometry {
+  float scale = 0;
+  int groups = 0;
+  int claims = 0;  ///< Places times KV heads.
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+template <class T, int HeadSize>
+__device__ void push_tile(kv_ring<T, HeadSize>& ring, const kv_cache_view& cache, const void* pool, const batch_view& batch, const query_tile& tile, int key) {
+  constexpr int size = gpu_layout::key_tile(HeadSize);
+  ring.push(cache, {pool, batch.pages_of(tile.sequence), tile.kv_head, key, min(size, tile.length - key)}, size, false);
+}
+
+template <class T, int HeadSize>
+__device__ void produce_values(const kv_cache_view& cache, const batch_view& batch, kv_ring<T, HeadSize> ring, const claimed_tiles& claimed) {
+  for (ring_cursor claim;; claim.advance(claimed_tiles::slots)) {
+    claimed.barriers.wait_until_full(claim);
+    const query_tile& tile = claimed.tiles[claim.slot];
+    if (tile.count <= 0) return;
+#pragma unroll 1
+    for (int key = tile.first_key; key < tile.end_key; key += gpu_layout::key_tile(HeadSize)) push_tile(ring, cache, cache.values, batch, tile, key);
+    claimed.barriers.release(claim.slot);
+  }
+}
+
+/// This warp also claims the block's tiles.
+template <class T, int HeadSize, class Variant>
+__device__ void produce_keys(const attention_call<Variant>& call, const batch_view& batch, const hopper_geometry& geometry, kv_ring<T, HeadSize> ring,
+                              const claimed_tiles& claimed) {
+  using block = hopper_block<HeadSize, Variant>;
+  const int size = geometry.groups * block::group_queries;
+  ring_cursor next;
+  // Publishes the first claim from `claim` on that has queries, or else an empty tile. Each claim that is in
+  // range is followed by one increment, so the counter wraps to zero with the last.
+  const auto claim_another = [&] {
+    int claim = 0;
+    if (lane_index() == 0) claim = static_cast<int>(gridDim.x + atomicInc(call.counters, geometry.claims - 1));
+    return __shfl_sync(all_lanes, claim, 0);
+  };
+  const auto publish = [&](int claim) {
+    claimed.barriers.wait_until_empty(next);
+    query_tile& tile = claimed.tiles[next.slot];
+    if (lane_index() == 0) tile.count = 0;
+    for (; claim < geometry.claims; claim = claim_another()) {
+      const int place = claim / call.shape.kv_heads;
+      const auto start_of = [&](int sequence) { return first_place(batch.first_token[sequence], sequence, call.shape.group(), size); };
+      int sequence = 0;
+      for (int step = 1 << (31 - __clz(batch.sequences)); step > 0; step /= 2) {
+        if (sequence + step < batch.sequences && start_of(sequence + step) <= place) sequence += step;
+      }
+      __syncwarp();
+      if (lane_index() == 0) {
+        tile = query_tile::make(batch, call.shape, call.variant, block::key_tile, sequence, claim % call.shape.kv_heads, place - start_of(sequence), size);
+      }
+      __syncwarp();
+      if (tile.count > 0) break;
+    }
+    __syncwarp();
+    if (lane_index() == 0) claimed.barriers.full(next.slot).arrive();
+    if (tile.count > 0) {
+      for (int token = tile.token_of(0) + lane_index(); token <= tile.token_of(size); token += warp_size) {
+        prefetch_bulk(call.input.template row<T>(tile.first_token + token) + (tile.kv_head * tile.group * HeadSize), tile.group * HeadSize * 2, reread_policy());
+      }
+    }
+    next.advance(claimed_tiles::slots);
+  };
+
+  const query_tile* tile = nullptr;
+  int key = 0;
+#pragma unroll 1
+  for (int slot = 0;;) {
+    // The next tile is claimed late, which balances the blocks, but in time for its queries to arrive.
+    if (tile == nullptr || (key + block::key_tile >= tile->end_key && slot == next.slot && key > tile->first_key)) {
+      publish(tile == nullptr ? static_cast<int>(blockIdx.x) : claim_another());
+    }
+    if (tile == nullptr || key >= tile->end_key) {
+      tile = &claimed.tiles[slot];
+      slot = next.slot;
+      if (tile->count <= 0) return;
+      key = tile->first_key;
+    }
+    push_tile(ring, call.cache, call.cache.keys, batch, *tile, key);
+    key += block::key_tile;
+  }
+}
+
+/// One warp's part in a group of four.
+template <class T, int HeadSize, class Variant>
+class tile_consumer {
+  using block = hopper_block<HeadSize, Variant>;
+  static constexpr int key_tile = block::key_tile;
+  static constexpr int block_bytes = 128;           // Between 8 x 8 blocks along a head.
+  static constexpr int row_bytes = HeadSize * 16;   // Between groups of eight rows.
+
+ public:
+  __device__ tile_consumer(const attention_call<Variant>& call, const hopper_geometry& geometry, kv_ring<T, HeadSize> keys, kv_ring<T, HeadSize> values, const claimed_tiles& claimed, int warp)
+      : call_(call), geometry_(geometry), keys_(keys), values_(values), claimed_(claimed), warp_(warp) {}
+
+  /// Each turn starts the scores of one key tile and the sums of the tile before. The first and last turns
+  /// multiply stale memory in place of the missing one, and drop the result.
+  __device__ void run() {
+    const int group = warp_ / 4;
+    const std::uint64_t query_rows = wgmma::describe(query_memory(group * 4), block_bytes, row_bytes);
+    const int turn_threads = min(geometry_.groups, 2) * block::group_threads;
+    if (group > 0 && group + 1 == geometry_.groups) arrive_at(1, turn_threads);
+    ring_cursor claim;
+    request_queries(claim);
+
+    score_tile<T, key_tile, Variant> scores{};
+    uint4 operands[key_tile / 16] = {};
+    const float unit = scores.unit(geometry_.scale);
+    row_weights weights;
+    lane_queries queries{};
+    ring_cursor values;
+    int key = 0;
+    int end_key = 0;
+    int segment_end = 0;
+    bool fresh = true;  // The tile starts a segment.
+    int summing = -1;  // The slot of the claim that `sums_` belongs to.
+    while (true) {
+      const bool starts = key >= end_key;
+      if (starts) {
+        const query_tile& tile = claimed_.tiles[claim.slot];
+        key = tile.count > 0 ? tile.first_key : 0;
+        end_key = tile.count > 0 ? tile.end_key : 0;
+        if (tile.count > 0) queries = tile.of_lane(warp_ * 16);
+        finish_copies();
+        publish_to_async();
+      }
+      const bool live = key < end_key;
+      const ring_cursor keys = keys_.take();
+      if (live) keys_.wait(keys);
+
+      sync_some(1 + group, turn_threads);
+      const std::uint64_t key_rows = wgmma::describe(keys_.data(keys), block_bytes, row_bytes);
+      wgmma::begin(scores.values);
+#pragma unroll
+      for (int step = 0; step < HeadSize / 16; ++step) wgmma::multiply_shared<T, key_tile>(scores.values, query_rows + (step * 16), key_rows + (step * 16), step > 0);
+      wgmma::commit();
+      if (summing >= 0) values_.wait(values);
+      const std::uint64_t value_rows = wgmma::describe(values_.data(values), row_bytes, block_bytes);
+      wgmma::begin(sums_);
+#pragma unroll
+      for (int step = 0; step < key_tile / 16; ++step) wgmma::multiply_add<T, HeadSize, true>(sums_, operands[step], value_rows + (step * row_bytes / 8), block_bytes / 16, step > 0 || !fresh);
+      wgmma::commit();
+      if (geometry_.groups > 1) arrive_at(group + 1 == geometry_.groups ? 1 : group + 2, turn_threads);
+
+      wgmma::wait<1>(scores.values);
+      if (live) keys_.release(keys);
+      const int scoring = claim.slot;
+      if (live && key + key_tile >= end_key) {
+        claim.advance(claimed_tiles::slots);
+        request_queries(claim);
+      }
+      fresh = starts || key == segment_end;
+      const row_weights closed = weights;
+      if (fresh) {
+        weights = {};
+        segment_end = call_.invariant ? gpu_layout::segment_start(gpu_layout::segment_of(key) + 1) : -1;
+      }
+      scores.adjust(call_.variant, geometry_.scale, queries, key);
+      const float scales[2] = {weights.raise(0, scores.largest(0, unit)), weights.raise(1, scores.largest(1, unit))};
+
+      wgmma::wait<0>(sums_);
+      if (summing >= 0) values_.release(values);
+      if (fresh) {
+        if (summing >= 0) close_segment(closed, starts, summing);
+      } else if (__any_sync(all_lanes, static_cast<int>(scales[0] != 1 || scales[1] != 1)) != 0) {
+        each_sum([&](float& sum, int half) { sum *= scales[half]; });
+      }
+      if (!live) return;
+
+      scores.exponentiate(weights.reference, unit);
+#pragma unroll
+      for (int run = 0; run < key_tile / 32; ++run) {
+        weights.total[0] += scores.weight(0, run);
+        weights.total[1] += scores.weight(1, run);
+      }
+#pragma unroll
+      for (int step = 0; step < key_tile / 16; ++step) operands[step] = scores.operand(step);
+      values = values_.take();
+      summing = scoring;
+      key += key_tile;
+    }
+  }
+
+ private:
+  __device__ static T* query_memory(int warp) { return reinterpret_cast<T*>(dynamic_shared() + (2 * block::ring_bytes)) + (warp * 16 * HeadSize); }
+
+  /// A product reads a warp's 16 rows only for that warp, so it may replace them once its own has finished.
+  __device__ void request_queries(const ring_cursor& claim) const {
+    claimed_.barriers.wait_until_full(claim);
+    const query_tile& tile = claimed_.tiles[claim.slot];
+    if (tile.count <= 0) return;
+    tile.request<HeadSize>(query_memory(warp_), call_.input, warp_ * 16);
+    tile.request<HeadSize>(query_memory(warp_) + (8 * HeadSize), call_.input, (warp_ * 16) + 8);
+  }
+
+  __device__ void each_sum(auto change) {
+#pragma unroll
+    for (auto& group : sums_) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) change(group[i], i / 2);
+    }
+  }
+
+  /// Merges the sums into those of the earlier segments, and keeps them or, at the end of a tile, stores them.
+  __device__ void close_segment(const row_weights& weights, bool ends_tile, int slot) {
+    float4* const earlier = reinterpret_cast<float4*>(query_memory(geometry_.groups * 4)) + (warp_ * 4 * HeadSize) + lane_index();
+    const bool merges = has_earlier_;
+    has_earlier_ = !ends_tile;
+    const query_tile& tile = claimed_.tiles[slot];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float& reference = earlier_weights_.reference[half];
+      float& total = earlier_weights_.total[half];
+      if (!merges) reference = minus_infinity;
+      const merge_scales scales(reference, weights.reference[half]);
+      total = scales(merges ? total : 0, row_sum(weights.total[half]));
+      const int row = (warp_ * 16) + (lane_index() / 4) + (half * 8);
+      // Each case has its own loop, free of branches.
+      const auto each_part = [&](auto use) {
+        if (merges) {
+#pragma unroll
+          for (int part = 0; part < HeadSize / 16; ++part) {
+            const float4 before = earlier[((2 * part) + half) * warp_size];
+            const float4 sums = own_columns(sums_ + (2 * part), half);
+            use(part, float4{scales(before.x, sums.x), scales(before.y, sums.y), scales(before.z, sums.z), scales(before.w, sums.w)});
+          }
+        } else {
+#pragma unroll
+          for (int part = 0; part < HeadSize / 16; ++part) use(part, own_columns(sums_ + (2 * part), half));
+        }
+      };
+      if (!ends_tile) {
+        each_part([&](int part, const float4& sums) { earlier[((2 * part) + half) * warp_size] = sums; });
+      } else if (row < tile.count) {
+        const float scale = final_scale(call_.variant, tile.head_of(row), reference, total);
+        T* const output = tile.address<T, HeadSize>(call_.output, row) + (lane_index() % 4 * 4);
+        each_part([&](int part, const float4& sums) { store_scaled(output + (part * 16), sums, scale); });
+      }
+    }
+    if (ends_tile) claimed_.barriers.release(slot);
+  }
+
+  const attention_call<Variant>& call_;
+  const hopper_geometry& geometry_;
+  kv_ring<T, HeadSize> keys_;
+  kv_ring<T, HeadSize> values_;
+  claimed_tiles claimed_;
+  int warp_;
+  float sums_[HeadSize / 8][4] = {};
+  row_weights earlier_weights_;
+  bool has_earlier_ = false;
+};
+
+#endif
+
+/// Empty, and so without static shared memory, unless it is compiled for sm_90a.
+template <class T, int HeadSize, class Variant>
+__global__ __launch_bounds__((hopper_block<HeadSize, Variant>::most_threads), 1) void hopper_attention_kernel(
+    [[maybe_unused]] const __grid_constant__ attention_call<Variant> call, [[maybe_unused]] const __grid_constant__ batch_view batch,
+    [[maybe_unused]] const __grid_constant__ hopper_geometry geometry) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  using block = hopper_block<HeadSize, Variant>;
+  __shared__ ring_barriers::storage barriers[3];
+  __shared__ query_tile tiles[claimed_tiles::slots];
+  let_next_kernel_start();
+  const int consumers = geometry.groups * 4;
+  const auto ring = [&](int index) {
+    return kv_ring<T, HeadSize>(reinterpret_cast<T*>(dynamic_shared() + (index * block::ring_bytes)), {barriers[index], consumers}, block::slots, block::key_tile);
+  };
+  const kv_ring<T, HeadSize> keys = ring(0);
+  const kv_ring<T, HeadSize> values = ring(1);
+  const claimed_tiles claimed{tiles, {barriers[2], consumers + 1}};
+  __syncthreads();
+  const int warp = warp_index();
+  wait_for_inputs();
+  if (warp < 4) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(block::producer_registers));
+    if (warp == 0) produce_keys(call, batch, geometry, keys, claimed);
+    if (warp == 1) produce_values(call.cache, batch, values, claimed);
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(block::consumer_registers));
+    tile_consumer<T, HeadSize, Variant>(call, geometry, keys, values, claimed, warp - 4).run();
+  }
+#endif
+}
+
+/// False, with nothing launched, if the kernel was not built for this GPU.
+template <class T, int HeadSize, class Variant>
+bool launch_hopper_attention(const attention_call<Variant>& call, const batch_view& batch, launcher& queue) {
+  using block = hopper_block<HeadSize, Variant>;
+  const auto kernel = &hopper_attention_kernel<T, HeadSize, Variant>;
+  const int static_bytes = static_cast<int>(queue.attributes_of(kernel).sharedSizeBytes);
+  if (static_bytes == 0) return false;
+  const int group = call.shape.group();
+  const int group_bytes = block::query_bytes + (call.invariant ? block::earlier_bytes : 0);
+  // Smaller tiles when larger ones would leave processors idle.
+  const std::int64_t queries = std::int64_t{batch.tokens} * call.shape.heads;
+  require(queries < (1 << 30), "attention: {} tokens of {} heads are more than the limit of 2^30 queries", batch.tokens, call.shape.heads);
+  const int groups = std::min({block::most_groups, (queue.shared_bytes() - static_bytes - (2 * block::ring_bytes)) / group_bytes,
+                               ceil_div(batch.longest_chunk * group, block::group_queries),
+                               ceil_div(static_cast<int>(queries), queue.processors() * block::group_queries)});
+  const hopper_geometry geometry{call.score_scale(), groups, first_place(batch.tokens, batch.sequences, group, groups * block::group_queries) * call.shape.kv_heads};
+  queue.launch(kernel, {dim3(std::min(geometry.claims, queue.processors())), (groups + 1) * block::group_threads, (2 * block::ring_bytes) + (groups * group_bytes)}, call, batch, geometry);
+  return true;
+}
+
+}  // namespace stagecraft::cuda_kernels

@@ -1,0 +1,143 @@
+#pragma once
+
+#include <cstdint>
+
+#include "stagecraft/core/kv_cache.hpp"
+#include "stagecraft/kernels/common/gpu_layout.hpp"
+#include "stagecraft/kernels/cuda/async.cuh"
+
+namespace stagecraft::cuda_kernels {
+
+/// Keys or values of one head of one sequence.
+struct cached_run {
+  const void* pool;
+  const int* pages;
+  int kv_head;
+  int first;  ///< A multiple of the key tile.
+  int count;  ///< How many the cache holds, which may be none.
+};
+
+/// For each slot of a ring, a barrier that its one writer passes and one that its readers pass.
+class ring_barriers {
+ public:
+  static constexpr int most_slots = 4;
+  using storage = std::uint64_t[2 * most_slots];
+
+  /// Every thread calls this, and then passes a barrier of the whole block.
+  __device__ ring_barriers(storage& words, int reading_warps) : barriers_(words) {
+    if (thread_index() >= most_slots) return;
+    full(thread_index()).init(1);
+    empty(thread_index()).init(reading_warps);
+    publish_to_async();
+  }
+
+  [[nodiscard]] __device__ phase_barrier full(int slot) const { return barriers_[slot]; }
+  [[nodiscard]] __device__ phase_barrier empty(int slot) const { return barriers_[most_slots + slot]; }
+
+  __device__ void wait_until_full(const ring_cursor& at) const { full(at.slot).wait(at.phase); }
+  __device__ void wait_until_empty(const ring_cursor& at) const { empty(at.slot).wait(at.phase ^ 1); }
+
+  /// Each reading warp calls this when it has done with the slot.
+  __device__ void release(int slot) const {
+    __syncwarp();
+    if (lane_index() == 0) empty(slot).arrive();
+  }
+
+ private:
+  barrier_array barriers_;
+};
+
+/// Slots in shared memory, which one warp fills from the paged cache and others read, all in the same order.
+template <class T, int HeadSize>
+class kv_ring {
+ public:
+  __device__ kv_ring(T* memory, ring_barriers barriers, int slots, int slot_keys)
+      : memory_(memory), barriers_(barriers), slots_(slots), slot_elements_(slot_keys * HeadSize) {}
+
+  /// Fills the next slot, with zeros from the end of the run up to `rows`: a page's unused rows may hold NaN,
+  /// and even a weight of zero would spread it.
+  __device__ void push(const kv_cache_view& cache, const cached_run& run, int rows, [[maybe_unused]] bool read_once, bool inputs_ready = true) {
+    const int whole = run.count / 8 * 8;
+    const piece own = piece_of(cache, run, whole);
+    if (!inputs_ready) wait_for_inputs();
+    barriers_.wait_until_empty(next_);
+    T* const slot = data(next_);
+    const phase_barrier full = barriers_.full(next_.slot);
+#if __CUDA_ARCH__ >= 900
+    if (own.keys > 0) copy_bulk(slot + (own.first * HeadSize), own.source, own.keys * HeadSize * 2, full, read_once ? read_once_policy() : reread_policy());
+    if (whole < rows) fill_tail(slot, cache, run, rows);
+    __syncwarp();
+    if (lane_index() == 0) full.arrive_expecting(whole * HeadSize * 2);
+#else
+    for (int first = 0, lane = 0; first < whole; first += piece_keys(cache), ++lane) {
+      const auto* source = reinterpret_cast<const T*>(__shfl_sync(all_lanes, reinterpret_cast<std::uintptr_t>(own.source), lane));
+      for (int i = lane_index() * 8; i < min(piece_keys(cache), whole - first) * HeadSize; i += warp_size * 8) copy_async(slot + (first * HeadSize) + i, source + i);
+    }
+    if (whole < rows) fill_tail(slot, cache, run, rows);
+    finish_copies();
+    __syncwarp();
+    if (lane_index() == 0) full.arrive();
+#endif
+    next_.advance(slots_);
+  }
+
+  /// Brings a run of up to 512 into L2.
+  __device__ static void prefetch([[maybe_unused]] const kv_cache_view& cache, [[maybe_unused]] const cached_run& run) {
+#if __CUDA_ARCH__ >= 900
+    const piece own = piece_of(cache, run, round_up(run.count, 8));
+    if (own.keys > 0) prefetch_bulk(own.source, own.keys * HeadSize * 2, read_once_policy());
+#endif
+  }
+
+  /// A reader's next slot. It may not be full yet.
+  __device__ ring_cursor take() {
+    const ring_cursor taken = next_;
+    next_.advance(slots_);
+    return taken;
+  }
+  __device__ void wait(const ring_cursor& at) const { barriers_.wait_until_full(at); }
+  [[nodiscard]] __device__ T* data(const ring_cursor& at) const { return memory_ + (at.slot * slot_elements_); }
+  __device__ void release(const ring_cursor& at) const { barriers_.release(at.slot); }
+
+ private:
+  /// The part of a run, within one page, that this lane asks for.
+  struct piece {
+    const T* source;
+    int first;
+    int keys;
+  };
+
+  __device__ static int piece_keys(const kv_cache_view& cache) { return min(cache.page_tokens & -cache.page_tokens, 64); }
+
+  __device__ static piece piece_of(const kv_cache_view& cache, const cached_run& run, int count) {
+    const int first = lane_index() * piece_keys(cache);
+    if (first >= count) return {nullptr, 0, 0};
+    return {static_cast<const T*>(run.pool) + cache.offset(run.pages, run.first + first, run.kv_head), first, min(piece_keys(cache), count - first)};
+  }
+
+  /// In the layout, every eighth vector belongs to one row.
+  __device__ static void fill_tail(T* slot, const kv_cache_view& cache, const cached_run& run, int rows) {
+    const int whole = run.count / 8 * 8;
+    uint4* const target = reinterpret_cast<uint4*>(slot + (whole * HeadSize));
+    const bool copies = lane_index() % 8 < run.count - whole;
+    if (copies) {
+      const T* source = static_cast<const T*>(run.pool) + cache.offset(run.pages, run.first + whole, run.kv_head);
+#pragma unroll 1
+      for (int i = lane_index(); i < HeadSize; i += warp_size) copy_async(target + i, source + (i * 8));
+    }
+#pragma unroll 4
+    for (int i = lane_index(); i < (rows - whole) / 8 * HeadSize; i += warp_size) {
+      if (!copies || i >= HeadSize) target[i] = {0, 0, 0, 0};
+    }
+    finish_copies();
+    publish_to_async();
+  }
+
+  T* memory_;
+  ring_barriers barriers_;
+  int slots_;
+  int slot_elements_;
+  ring_cursor next_;
+};
+
+}  // namespace stagecraft::cuda_kernels
