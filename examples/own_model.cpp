@@ -4,7 +4,6 @@
 #include <cmath>
 #include <exception>
 #include <iostream>
-#include <string_view>
 
 #include "stagecraft/stagecraft.hpp"
 
@@ -32,14 +31,12 @@ auto layer(const llama_config& c, const weights& w) {
       linear<"gated", "down">(w["mlp.down_proj"], c.hidden_size), add<"middle", "down", "output">());
 }
 
-struct clipped_llama {
-  static constexpr std::string_view model_type = "llama";
-  static constexpr std::string_view base_prefix = "model.";
-
+/// Takes Llama's `model_type` and the names of its tensors.
+struct clipped_llama : llama {
   static llama_config read(const config& file) {
     require_setting(file, "attention_bias", false);
     require_setting(file, "mlp_bias", false);
-    return llama_config::read(file);
+    return llama::read(file);
   }
   static auto operations(const llama_config& c) { return llama_decoder(c, layer); }
 };

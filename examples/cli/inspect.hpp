@@ -35,7 +35,7 @@ inline json describe(const stagecraft::model_outline& outline) {
       {"family", info.family},
       {"config", outline.settings},
       {"dtype",
-       {{"checkpoint", name_of(outline.stored_type)}, {"cuda", name_of(info.type)}, {"native", "float32"}}},
+       {{"config", name_of(outline.stored_type)}, {"cuda", name_of(info.type)}, {"native", "float32"}}},
       {"stages",
        {{"decode", describe_stages(outline.decode)}, {"prefill", describe_stages(outline.prefill)}}},
       {"memory",

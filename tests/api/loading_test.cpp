@@ -78,6 +78,36 @@ TEST_P(Loading, ATiedHeadMayBeStoredOrNot) {
   EXPECT_TRUE(logits(copy) == original);
 }
 
+TEST_P(Loading, AStoredHeadCountsEvenIfTheConfigTiesIt) {
+  const checkpoint_copy copy("llama");
+  const std::vector<float> untied = logits(copy);
+  copy.edit("config.json", {{"tie_word_embeddings", true}});
+  EXPECT_TRUE(logits(copy) == untied);
+  copy.edit_tensors([](raw_tensors& all) { all["model.embed_tokens.weight"] = all.at("lm_head.weight"); });
+  const std::vector<float> tied = logits(copy);
+  copy.edit_tensors([](raw_tensors& all) { all.erase("model.embed_tokens.weight"); });
+  EXPECT_TRUE(logits(copy) == tied);
+}
+
+TEST_P(Loading, ScalingThatDependsOnLengthIsChosenForEachRequest) {
+  const checkpoint_copy copy("qwen3");
+  const std::vector<token_id> ids = expected_ints("qwen3", "token_ids");
+  const auto first_logits = [&](int length) {
+    std::vector<float> all = load(copy).logits(std::span(ids).first(length));
+    all.resize(all.size() / length * 100);
+    return all;
+  };
+  const std::vector<float> plain = first_logits(100);
+  copy.edit("config.json", {{"max_position_embeddings", 128}, {"rope_parameters", {{"rope_type", "dynamic"}, {"factor", 4}}}});
+  EXPECT_TRUE(first_logits(128) == plain);
+  EXPECT_FALSE(first_logits(129) == plain);
+  language_model llm = load(copy);
+  const std::vector<std::vector<token_id>> prompts{{ids.begin(), ids.begin() + 20}, {ids.begin(), ids.begin() + 120}};
+  const generate_options settings{.max_tokens = 40, .ignore_eos = true};
+  const std::vector<generation> together = llm.generate_batch(prompts, settings);
+  for (int i = 0; i < 2; ++i) EXPECT_EQ(together[i].token_ids, llm.generate(prompts[i], settings).token_ids);
+}
+
 TEST_P(Loading, TheBasePrefixIsOptional) {
   const checkpoint_copy copy("gpt2");
   const std::vector<float> original = logits(copy);
@@ -115,7 +145,9 @@ TEST_P(Loading, BadSettingsAreNamed) {
   expect("llama", {{"num_hidden_layers", 1000000}}, "num_hidden_layers", "at most");
   expect("llama", {{"vocab_size", 300}}, "lm_head.weight", "[301, 96]", "[300, 96]");
   expect("llama", {{"hidden_act", "mish"}}, "hidden_act", "mish");
-  expect("llama", {{"rope_parameters", {{"rope_type", "yarn"}}}}, "rope_type", "yarn");
+  expect("llama", {{"rope_parameters", {{"rope_type", "spiral"}}}}, "rope_type", "spiral");
+  expect("llama", {{"sliding_window", 8}}, "sliding_window");
+  expect("gpt2", {{"is_causal", false}}, "is_causal");
   expect("qwen3", {{"use_sliding_window", true}}, "use_sliding_window");
   expect("gpt2", {{"scale_attn_by_inverse_layer_idx", true}}, "scale_attn_by_inverse_layer_idx");
 }
@@ -170,6 +202,7 @@ INSTANTIATE_TEST_SUITE_P(On, Loading, testing::Values("native", "bfloat16"),
 TEST(Backends, AskingForOneThatCannotRunIsAnError) {
   const auto folder = fixture_folder("llama");
   EXPECT_THROW(load_folder(folder, {.backend = backend_choice::cuda, .device = 99}), error);
+  EXPECT_THROW(load_folder(folder, {.device = 99}), error);
   EXPECT_THAT(([&] { load_folder<llama, cpu>(folder, {.backend = backend_choice::cuda}); }),
               fails_with("not in this build"));
   EXPECT_THAT([&] { load_folder<gpt2>(folder); }, fails_with("a family of this build: gpt2"));

@@ -74,10 +74,10 @@ TEST_F(Cuda, DestroyingAModelReturnsItsMemory) {
 
 TEST_F(Cuda, AHeadSizeThatIsNotBuiltIsNamed) {
   const config file = config::from_text(
-      R"({"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 80, "num_attention_heads": 1,
+      R"({"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 48, "num_attention_heads": 1,
                                             "intermediate_size": 8, "vocab_size": 8})",
       "test");
-  EXPECT_THAT([&] { load_random(file, options); }, fails_with("head_dim is 80", "64 and 128"));
+  EXPECT_THAT([&] { load_random(file, options); }, fails_with("head_dim is 48", "32, 64, 80, 96, 112, 128, 256"));
 }
 
 struct soft_sign {

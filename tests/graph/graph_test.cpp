@@ -140,6 +140,13 @@ RC_GTEST_PROP(Run, RepeatAndChooseMatchAPlainLoop, (std::int16_t start, std::int
   RC_ASSERT(steps.result()["y"_key] == expected + start);
 }
 
+TEST(Run, RepeatMayCarryOneKeyTwice) {
+  const auto body = [](int) { return block<in<"a", "b">, out<"c", "d">>(sum<"a", "b", "c">(), affine<"a", "d">()); };
+  const auto result = run(block<in<"x">, out<"p", "q">>(repeat<in<"x", "x">, out<"p", "q">>(4, body)), values{"x"_key = 1});
+  EXPECT_EQ(result["p"_key], 8);
+  EXPECT_EQ(result["q"_key], 5);
+}
+
 using box = std::unique_ptr<int>;
 struct increment : operation<"increment", consumes<key<"box", box>>, writes<key<"box", box>>> {
   void operator()(auto& state) const {

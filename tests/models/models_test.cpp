@@ -157,7 +157,7 @@ TEST_P(Twins, TheGpuAgreesOnRandomShapes) {
       {"vocab_size", pick({17, 4099, 6401, 250})},
       {"num_attention_heads", kv_heads * std::vector{1, 5, 6, 7, 16, 20}[GetParam() % 6]},
       {"num_key_value_heads", kv_heads},
-      {"head_dim", GetParam() / 2 % 2 == 0 ? 64 : 128},
+      {"head_dim", std::vector{64, 128, 32, 80, 96, 112, 256}[GetParam() % 7]},
       {"attention_bias", random() % 2 == 0},
       {"mlp_bias", random() % 2 == 0},
       {"tie_word_embeddings", random() % 2 == 0}};
@@ -232,7 +232,7 @@ TEST(Inspect, UnderstandsOrRefusesPublishedConfigs) {
     EXPECT_NEAR(static_cast<double>(need.weight_bytes), 2 * parameters, 2e5) << name;
     EXPECT_LT(need.arena_bytes, 256 << 20) << name;
   }
-  EXPECT_EQ(outline("llama-3.2-1b-instruct").settings["rope_scaling"]["factor"], 32);
+  EXPECT_EQ(outline("llama-3.2-1b-instruct").settings["rope_type"], "llama3");
   EXPECT_THAT([&] { outline("mixtral-8x7b"); }, fails_with("model_type", "mixtral", "llama, qwen3, gpt2"));
   EXPECT_THAT([&] { outline("qwen3-32b-fp8"); }, fails_with("quantization_config"));
 }

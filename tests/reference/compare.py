@@ -126,7 +126,7 @@ def shapes(*backends):
         report = json.loads(stagecraft("inspect", "--json", "--shape", name))
         settings = report["config"]
         settings["rope_parameters"] = {"rope_type": "default", "rope_theta": 500000.0}
-        del settings["rope_scaling"], settings["rope_theta"]
+        del settings["rope_type"], settings["rope_theta"]
         if name.startswith("llama"):
             scaling = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
             settings["rope_parameters"] |= {

@@ -57,6 +57,13 @@ inline constexpr bool compiles_cuda = true;
 inline constexpr bool compiles_cuda = false;
 #endif
 
+/// A tag derived from `cuda` is compiled as itself, since it may name other head sizes.
+template <class Family, class Backend, class... Wanted>
+struct tag_for : std::type_identity<Backend> {};
+template <class Family, class First, class... Rest>
+  requires(!is_prebuilt<Family, dry_run>)
+struct tag_for<Family, cuda, First, Rest...> : std::conditional_t<std::derived_from<First, cuda>, std::type_identity<First>, tag_for<Family, cuda, Rest...>> {};
+
 /// The family on `Backend`, if that is among `Wanted` (or none is named) and this file can have it.
 template <class Family, class Backend, class... Wanted>
 constexpr detail::backend_entry entry_for() {
@@ -66,7 +73,8 @@ constexpr detail::backend_entry entry_for() {
   static_assert(possible || !named,
                 "stagecraft: that back end is not built; cuda needs nvcc, or a catalogue that has it");
   if constexpr (possible && (named || sizeof...(Wanted) == 0)) {
-    return {&family_builder<Family, Backend>::problem, &family_builder<Family, Backend>::build};
+    using builder = family_builder<Family, typename tag_for<Family, Backend, Wanted...>::type>;
+    return {&builder::problem, &builder::build};
   } else {
     return {};
   }

@@ -25,7 +25,7 @@ struct model_outline {
   std::vector<weight_request> weights;
 };
 
-// A family is a struct with `model_type`, `base_prefix`, `read(config)` and `operations(settings)`; see
+// A family is a struct with `model_type`, `base_prefix`, `embeddings`, `read(config)` and `operations(settings)`; see
 // models/llama.hpp. The two templates below are all that is compiled for it. They are defined in
 // api/build.hpp, so that a file that links them prebuilt need not parse any model or kernel.
 

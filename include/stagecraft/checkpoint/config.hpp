@@ -24,7 +24,7 @@ namespace stagecraft {
 template <class T>
 concept config_value = std::same_as<T, bool> || std::same_as<T, int> || std::same_as<T, std::int64_t> ||
                        std::same_as<T, float> || std::same_as<T, double> || std::same_as<T, std::string> ||
-                       std::same_as<T, std::vector<std::string>>;
+                       std::same_as<T, std::vector<std::string>> || std::same_as<T, std::vector<double>>;
 
 /// A read-only JSON object, such as `config.json`, whose errors name the file, the key and the value.
 /// A key that is null counts as absent. Copies and sections share one parsed document.
@@ -66,6 +66,14 @@ class config {
     } else if constexpr (std::same_as<T, std::string>) {
       if (!at(key).is_string()) reject(key, "a string");
       return at(key).get<std::string>();
+    } else if constexpr (std::same_as<T, std::vector<double>>) {
+      if (!at(key).is_array()) reject(key, "a list of numbers");
+      T numbers;
+      for (const auto& value : at(key)) {
+        if (!value.is_number()) reject(key, "a list of numbers");
+        numbers.push_back(value.template get<double>());
+      }
+      return numbers;
     } else {
       return strings(key);
     }

@@ -6,10 +6,10 @@
 #include <cstdint>
 #include <future>
 #include <string>
-#include <string_view>
 #include <utility>
 #include <vector>
 
+#include "stagecraft/checkpoint/tensor_names.hpp"
 #include "stagecraft/checkpoint/tensor_source.hpp"
 #include "stagecraft/core/observer.hpp"
 #include "stagecraft/core/require.hpp"
@@ -23,9 +23,8 @@ class weight_loader {
  public:
   static constexpr std::size_t piece_bytes = std::size_t{4} << 20U;
 
-  /// A checkpoint saved without its head leaves `base_prefix` off its names.
-  weight_loader(const tensor_source& source, std::string_view base_prefix)
-      : source_(source), base_prefix_(base_prefix) {}
+  weight_loader(const tensor_source& source, tensor_names names)
+      : source_(source), names_(names) {}
 
   /// How many of `threads` are worth using.
   static int threads_for(std::uint64_t bytes, int threads) {
@@ -34,14 +33,14 @@ class weight_loader {
 
   /// Throws, naming the tensor, if it is missing.
   [[nodiscard]] element_type stored_type(const std::string& name) const {
-    return source_.info(stored_name(name)).type;
+    return source_.info(names_.find(source_, name)).type;
   }
 
   /// Throws, naming the tensor, if one is missing or has another shape. Reads no data.
   void check(const weight_request& request) const {
     for (const weight_part& part : request.parts) {
       const std::vector<std::int64_t> expected = request.stored_shape(part);
-      const std::string name = stored_name(part.name);
+      const std::string name = names_.find(source_, part.name);
       const std::vector<std::int64_t> shape = source_.info(name).shape;
       require(shape == expected, "tensor {} has shape [{}]; the config implies [{}]", name,
               fmt::join(shape, ", "), fmt::join(expected, ", "));
@@ -89,16 +88,10 @@ class weight_loader {
     weight_piece piece;
   };
 
-  [[nodiscard]] std::string stored_name(const std::string& name) const {
-    if (source_.contains(name) || !name.starts_with(base_prefix_)) return name;
-    std::string bare = name.substr(base_prefix_.size());
-    return source_.contains(bare) ? bare : name;
-  }
-
   void cut(const weight_request& request, const weight_view& target, std::vector<job>& jobs) const {
     int first_row = 0;
     for (const weight_part& part : request.parts) {
-      const std::string name = stored_name(part.name);
+      const std::string name = names_.find(source_, part.name);
       const element_type type = source_.info(name).type;
       const int lines = request.transposed ? request.columns : part.rows;
       const int line_length = request.transposed ? part.rows : request.columns;
@@ -119,7 +112,7 @@ class weight_loader {
   }
 
   const tensor_source& source_;
-  std::string_view base_prefix_;
+  tensor_names names_;
 };
 
 }  // namespace stagecraft

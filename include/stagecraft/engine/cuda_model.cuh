@@ -9,6 +9,7 @@
 #include <limits>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <tuple>
@@ -41,7 +42,7 @@ class cuda_model final : public model {
         lowered_(definition, describe(definition, source, options), options, free_bytes(options)),
         info_(lowered_.info()) {
     info_.queue_depth = depth;
-    const weight_loader loader(source, definition.base_prefix);
+    const weight_loader loader(source, definition.names);
     lowered_.check(loader);
     const allocator memory = stream_ordered(options.memory);
     memory_ = allocate(memory, info_.memory.total());
@@ -68,6 +69,8 @@ class cuda_model final : public model {
     load_weights(loader, pinned_.get() + (depth * slot_bytes), allocate(memory, staging_bytes), staging_bytes,
                  options);
   }
+
+  ~cuda_model() override { while_dying_.emplace(device_); }
 
   [[nodiscard]] const model_info& info() const override { return info_; }
 
@@ -145,7 +148,7 @@ class cuda_model final : public model {
     target device = gpu_layout::describe(options.type.value_or(element_type::bf16), direct_.shared_bytes());
     device.fuse = options.fuse;
     if (!options.type) {
-      const weight_loader loader(source, definition.base_prefix);
+      const weight_loader loader(source, definition.names);
       const lowered_model<Backend> trial(definition, device, options,
                                          std::numeric_limits<std::size_t>::max());
       for (const auto& [request, view] : trial.memory().weights_to_load()) {
@@ -229,6 +232,7 @@ class cuda_model final : public model {
     return graph.get();
   }
 
+  std::optional<cuda_kernels::device_scope> while_dying_;  ///< First, so that it outlasts the handles.
   int device_;
   cuda_kernels::owned_stream own_stream_;
   cudaStream_t stream_;
@@ -268,7 +272,9 @@ inline std::string find_problem(cuda /*backend*/, const load_options& options) {
 template <std::derived_from<cuda> Backend>
 std::unique_ptr<model> make_model(const model_definition<Backend>& definition, const tensor_source& source,
                                   const load_options& options) {
+  require(options.stream != cudaStreamPerThread, "cudaStreamPerThread is another stream in each thread; pass a stream that you made");
   const cuda_kernels::device_scope scope(options.device);
+  cuda_kernels::check(cudaSetDevice(options.device), "selecting the device");
   return std::make_unique<cuda_model<Backend>>(definition, source, options);
 }
 

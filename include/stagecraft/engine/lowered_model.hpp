@@ -19,7 +19,7 @@ namespace stagecraft {
 template <class Backend>
 struct model_definition {
   std::string_view family;
-  std::string_view base_prefix;
+  tensor_names names;
   int vocab_size = 0;
   int max_positions = 0;
   std::function<void(planner<Backend>&)> lower;

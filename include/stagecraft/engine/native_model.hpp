@@ -27,7 +27,7 @@ class native_model final : public model {
         block_(batch_packer::most_bytes(info().limits)),
         sampled_(info().limits.outputs),
         results_(info().limits.outputs) {
-    const weight_loader loader(source, definition.base_prefix);
+    const weight_loader loader(source, definition.names);
     lowered_.check(loader);
     memory_ = allocate(options.memory.allocate ? options.memory : heap(), info().memory.total());
     std::memset(memory_.get(), 0, info().memory.weight_bytes);

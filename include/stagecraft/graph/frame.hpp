@@ -51,8 +51,11 @@ class frame {
   template <class Values>
   void take_inputs(Values& inputs) {
     for_constants<0, info::shape.entries[0].end_use>([&]<int Use>(std::integral_constant<int, Use>) {
-      if constexpr (info::facts.slots[info::facts.uses[Use].slot].type != none) {
-        used_cell<Use>().emplace(std::move(inputs[key_name<type_at<Use, typename info::use_types>::name>{}]));
+      using name = key_name<type_at<Use, typename info::use_types>::name>;
+      if constexpr (!Values::template has<name>) {
+        static_cast<void>(sizeof(*faults::select<fault_kind::missing, name::name, "(start)">()));
+      } else if constexpr (info::facts.slots[info::facts.uses[Use].slot].type != none) {
+        used_cell<Use>().emplace(std::move(inputs[name{}]));
       }
     });
   }
@@ -128,13 +131,21 @@ class frame {
     if constexpr (info::facts.slots[Slot].last_use == Entry) boost::hana::at_c<Slot>(cells_).reset();
   }
 
+  static constexpr int uses_of_slot(int entry, int slot) {
+    int found = 0;
+    for (int use = info::shape.entries[entry].first_use; use < info::shape.entries[entry].end_use; ++use) {
+      found += static_cast<int>(info::facts.uses[use].slot == slot);
+    }
+    return found;
+  }
+
   /// The value that `Use` carries on: moved if this is its last use, else copied.
   template <int Entry, int Use>
   auto depart() {
     constexpr use_facts use = info::facts.uses[Use];
     if constexpr (use.target == none) {
       return unread{};
-    } else if constexpr (info::facts.slots[use.slot].last_use == Entry ||
+    } else if constexpr ((info::facts.slots[use.slot].last_use == Entry && uses_of_slot(Entry, use.slot) == 1) ||
                          info::shape.entries[Entry].kind == entry_kind::end) {
       return std::exchange(used_cell<Use>(), std::nullopt);
     } else {

@@ -19,6 +19,7 @@ struct key {
 /// A value with the name of a key: `"x"_key = 3`.
 template <class Key, class T>
 struct named_value {
+  using name = Key;
   T value;
 };
 
@@ -46,6 +47,9 @@ constexpr key_name<Name> operator""_key() {
 /// `values{"x"_key = 3, "y"_key = 0.5}`.
 template <class... Named>
 struct values : Named... {
+  template <class Key>
+  static constexpr bool has = (std::is_same_v<Key, typename Named::name> || ...);
+
   constexpr explicit values(Named... named) : Named(std::move(named))... {}
 
   template <class Key>

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <string>
+
+#include "stagecraft/layers/rotary_config.hpp"
 #include "stagecraft/layers/settings.hpp"
 
 namespace stagecraft {
@@ -43,6 +46,7 @@ struct llama_defaults {
 struct llama_config : decoder_config {
   float rms_norm_eps = 0;
   rotary_settings rope = {};
+  std::string rope_type = {};
   bool attention_bias = false;
   bool mlp_bias = false;
 
@@ -66,7 +70,11 @@ struct llama_config : decoder_config {
     c.hidden_act = read_activation(file, "hidden_act", "silu");
     c.tie_word_embeddings = file.get("tie_word_embeddings", false);
     c.rms_norm_eps = static_cast<float>(read_positive(file, "rms_norm_eps", 1e-6));
-    c.rope = read_rotary(file, c.attention);
+    const rotary_config rope(file, c.attention, c.max_position_embeddings);
+    if (rope.settings.width != c.attention.head_size) file.reject("partial_rotary_factor", "1 in this family");
+    c.rope = rope.settings;
+    c.rope_type = rope.type;
+    c.max_position_embeddings = rope.context;
     c.attention_bias = file.get("attention_bias", false);
     c.mlp_bias = file.get("mlp_bias", false);
     return c;
@@ -78,15 +86,7 @@ struct llama_config : decoder_config {
     all["attention_bias"] = attention_bias;
     all["mlp_bias"] = mlp_bias;
     all["rope_theta"] = rope.theta;
-    all["rope_scaling"] = nullptr;
-    if (rope.scaling) {
-      all["rope_scaling"] = {
-          {"rope_type", "llama3"},
-          {"factor", rope.scaling->factor},
-          {"low_freq_factor", rope.scaling->low_freq_factor},
-          {"high_freq_factor", rope.scaling->high_freq_factor},
-          {"original_max_position_embeddings", rope.scaling->original_max_position_embeddings}};
-    }
+    all["rope_type"] = rope_type;
   }
 };
 

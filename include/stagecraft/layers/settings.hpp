@@ -7,7 +7,6 @@
 
 #include "stagecraft/checkpoint/config.hpp"
 #include "stagecraft/kernels/common/functors.hpp"
-#include "stagecraft/ops/rotary.hpp"
 
 namespace stagecraft {
 
@@ -55,29 +54,6 @@ inline activation read_activation(const config& file, std::string_view key, cons
 constexpr std::string_view name_of(activation function) {
   constexpr std::array<std::string_view, 5> names{"identity", "silu", "gelu", "gelu_tanh", "relu"};
   return names.at(function.kind);
-}
-
-/// Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
-inline rotary_settings read_rotary(const config& file, const head_shape& shape) {
-  const config rope = file.section(file.section("rope_scaling").empty() ? "rope_parameters" : "rope_scaling");
-  require_setting(file, "partial_rotary_factor", 1.0);
-  require_setting(rope, "partial_rotary_factor", 1.0);
-  const double fallback_theta =
-      read_positive(file.section("rope_parameters"), "rope_theta", read_positive(file, "rope_theta", 10000));
-  rotary_settings settings{shape, read_positive(rope, "rope_theta", fallback_theta)};
-  const std::string_view type_key = rope.has("rope_type") ? "rope_type" : "type";
-  const std::string type = rope.get(type_key, "default");
-  if (type == "llama3") {
-    const llama3_scaling scaling{read_positive(rope, "factor"), read_positive(rope, "low_freq_factor"),
-                                 read_positive(rope, "high_freq_factor"),
-                                 rope.size("original_max_position_embeddings")};
-    if (scaling.high_freq_factor <= scaling.low_freq_factor)
-      rope.reject("high_freq_factor", "more than low_freq_factor");
-    settings.scaling = scaling;
-  } else if (type != "default") {
-    rope.reject(type_key, "default or llama3, the kinds that are implemented");
-  }
-  return settings;
 }
 
 }  // namespace stagecraft

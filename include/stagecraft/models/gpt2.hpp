@@ -22,6 +22,7 @@ struct gpt2_config : decoder_config {
 struct gpt2 {
   static constexpr std::string_view model_type = "gpt2";
   static constexpr std::string_view base_prefix = "transformer.";
+  static constexpr std::string_view embeddings = "transformer.wte.weight";
 
   static gpt2_config read(const config& file) {
     require_setting(file, "scale_attn_weights", true);

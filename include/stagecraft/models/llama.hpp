@@ -14,8 +14,12 @@ namespace stagecraft {
 struct llama {
   static constexpr std::string_view model_type = "llama";
   static constexpr std::string_view base_prefix = "model.";
+  static constexpr std::string_view embeddings = "model.embed_tokens.weight";
 
-  static llama_config read(const config& file) { return llama_config::read(file); }
+  static llama_config read(const config& file) {
+    if (file.has("sliding_window")) file.reject("sliding_window", "none in this family");
+    return llama_config::read(file);
+  }
 
   static auto operations(const std::derived_from<llama_config> auto& whole) {
     return llama_decoder(whole, [](const auto& c, const weights& w) {

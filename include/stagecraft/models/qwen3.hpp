@@ -17,6 +17,7 @@ namespace stagecraft {
 struct qwen3 {
   static constexpr std::string_view model_type = "qwen3";
   static constexpr std::string_view base_prefix = "model.";
+  static constexpr std::string_view embeddings = "model.embed_tokens.weight";
 
   static llama_config read(const config& file) {
     require_setting(file, "use_sliding_window", false);

@@ -1,21 +1,25 @@
 #pragma once
 
+#include <type_traits>
+#include <utility>
+
 #include "stagecraft/kernels/common/gpu_layout.hpp"
 #include "stagecraft/kernels/native/attention.hpp"
 #include "stagecraft/ops/head_wise.hpp"
 #ifdef __CUDACC__
 #include "stagecraft/kernels/cuda/attention.cuh"
-#include "stagecraft/kernels/cuda/decode_attention.cuh"
 #endif
 
 namespace stagecraft {
 
 /// Appends the keys and values in each row to a layer of the KV cache, and attends causally with its
-/// queries. Query head `h` reads KV head `h / group`, and scores are scaled by `head_size ^ -0.5`.
-template <fixed_string In, fixed_string Out>
+/// queries. Query head `h` reads KV head `h / group`. `Variant` is an attention variant or, if that needs
+/// memory, a function that makes one from the plan.
+template <fixed_string In, fixed_string Out, class Variant = causal>
 class attention : public tensor_op<"attention", role::attention, Out, In> {
  public:
-  explicit attention(head_shape shape) : shape_(shape) {}
+  /// A `scale` of 0 means head_size ^ -0.5.
+  explicit attention(head_shape shape, Variant variant = {}, float scale = 0) : shape_(shape), variant_(std::move(variant)), scale_(scale) {}
 
   tensor lower(auto& plan, const tensor& input) const { return emit(plan, describe(plan, input)); }
 
@@ -27,25 +31,36 @@ class attention : public tensor_op<"attention", role::attention, Out, In> {
   }
 
   template <class Plan>
-  tensor emit(Plan& plan, const heads_call& call) const {
-    const tensor output = plan.allocate(shape_.query_width(), row_kind::tokens, call.input.type);
+  tensor emit(Plan& plan, const heads_call& heads) const {
+    const tensor output = plan.allocate(shape_.query_width(), row_kind::tokens, heads.input.type);
+    attention_call<decltype(variant_for(plan))> call{heads.input, shape_, heads.cache, output, variant_for(plan), scale_};
     if constexpr (Plan::backend::fuses) {
+      call.partials = static_cast<float*>(plan.scratch(gpu_layout::attention_partials(shape_, plan.limits()) * sizeof(float)));
+      call.counters = static_cast<unsigned*>(plan.zeros(gpu_layout::attention_counters(shape_, plan.limits()) * sizeof(unsigned)));
       // With one new token in each sequence, no query needs a key that another block appends.
-      if (plan.device().fuse && plan.kind().one_token_each &&
-          shape_.head_size <= plan.device().largest_fused_head) {
-        void* partials = plan.scratch(gpu_layout::partial_floats(shape_, plan.limits()) * sizeof(float));
-        void* arrivals = plan.zeros(sizeof(unsigned) * plan.limits().sequences * shape_.heads);
-        plan.launch(decode_attention_call{call, output, static_cast<float*>(partials),
-                                          static_cast<unsigned*>(arrivals)});
+      if (plan.device().fuse && plan.kind().one_token_each) {
+        plan.launch(decode_attention_call<decltype(call.variant)>{call, heads.transform});
         return output;
       }
     }
-    plan.launch(attention_call{detail::launch_heads(plan, call), shape_, call.cache, output});
+    call.input = detail::launch_heads(plan, heads);
+    plan.launch(call);
     return output;
   }
 
  private:
+  template <class Plan>
+  auto variant_for(Plan& plan) const {
+    if constexpr (std::is_invocable_v<const Variant&, Plan&>) {
+      return variant_(plan);
+    } else {
+      return variant_;
+    }
+  }
+
   head_shape shape_;
+  Variant variant_;
+  float scale_;
 };
 
 }  // namespace stagecraft

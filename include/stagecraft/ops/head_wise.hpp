@@ -14,8 +14,7 @@ namespace detail {
 
 /// Adds an operation's idea of the heads to a call, whose rows hold queries, then keys, then values.
 inline void agree_on_heads(std::string_view op, heads_call& call, const head_shape& shape) {
-  require(shape.kv_heads > 0 && shape.heads % shape.kv_heads == 0,
-          "{}: {} KV heads do not divide {} query heads", op, shape.kv_heads, shape.heads);
+  require_head_ratio(op, shape);
   require(call.input.width == shape.qkv_width(),
           "{}: the input width is {}; {} query and {} KV heads of {} need {}", op, call.input.width,
           shape.heads, shape.kv_heads, shape.head_size, shape.qkv_width());

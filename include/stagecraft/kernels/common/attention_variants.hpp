@@ -12,6 +12,7 @@ struct score_place {
   int head;
   int query;
   int key;
+  float distance;  ///< key - query, which kernels can give more cheaply than a conversion.
 };
 
 // A variant of attention is a struct with any of three host-and-device hooks.
@@ -96,7 +97,7 @@ class alibi {
     return exp2f(step_ * static_cast<float>(head < power_ ? 2 * (head + 1) : (2 * (head - power_)) + 1));
   }
   [[nodiscard]] STAGECRAFT_HOST_DEVICE float score(float scaled, const score_place& place) const {
-    return fmaf(slope(place.head), static_cast<float>(place.key - place.query), scaled);
+    return fmaf(slope(place.head), place.distance, scaled);
   }
 
  private:

@@ -49,8 +49,8 @@ STAGECRAFT_HOST_DEVICE constexpr int key_index(int row, int column, int head_siz
 }
 
 /// Values lie likewise, but each 16 columns are shuffled so that a lane's four results are neighbours.
-STAGECRAFT_HOST_DEVICE constexpr int value_index(int row, int column, int head_size) {
-  return key_index(row, (column / 16 * 16) + (column % 4 / 2 * 8) + (column % 16 / 4 * 2) + (column % 2), head_size);
+STAGECRAFT_HOST_DEVICE constexpr unsigned value_column(unsigned column) {
+  return (column / 16 * 16) + (column % 4 / 2 * 8) + (column % 16 / 4 * 2) + (column % 2);
 }
 
 /// Attention may rescale its sums before each tile of keys.

@@ -23,6 +23,7 @@ void check_attention(const attention_call<Variant>& call, const batch_view& batc
   require_cache_fits(call.cache, shape);
   require(call.scale >= 0, "attention: the scale is {}; it must not be negative", call.scale);
   require(call.counters != nullptr && call.partials != nullptr, "attention: the call has no partials or no counters");
+  require(shape.group() <= 4096, "attention: {} query heads share a KV head; the limit is 4096", shape.group());
   require(batch.sequences <= 65535, "attention: {} sequences; the limit is 65535", batch.sequences);
   for (const auto& [values, width] : std::array{std::pair(call.input, input_width), std::pair(call.output, shape.query_width())}) {
     require(values.type == (is_bf16<T> ? element_type::bf16 : element_type::f16), "attention: a tensor is {}, which is not this kernel's type", name_of(values.type));

@@ -76,7 +76,7 @@ class warp_transform {
   /// Stores a head as row `row` of a run in the cache's layout.
   __device__ void store_cached(const head& values, T* run, int row, bool is_value) const {
     store(values, run + gpu_layout::key_index(row, 0, head_size_),
-          [&](unsigned column) { return is_value ? gpu_layout::value_index(0, column % 256, 0) : gpu_layout::key_index(0, column % 256, 0); });
+          [&](unsigned column) { return gpu_layout::key_index(0, (is_value ? gpu_layout::value_column(column) : column) % 256, 0); });
   }
 
  private:

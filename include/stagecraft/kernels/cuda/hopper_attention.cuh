@@ -37,6 +37,9 @@ struct claimed_tiles {
   static constexpr int slots = 3;
   query_tile* tiles;
   ring_barriers barriers;
+
+  /// The spare barrier of the ring.
+  [[nodiscard]] __device__ phase_barrier wanted() const { return barriers.full(slots); }
 };
 
 /// Each sequence has a range of places for its tiles, which starts at a function of its first token alone and
@@ -53,82 +56,59 @@ struct hopper_geometry {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-template <class T, int HeadSize>
-__device__ void push_tile(kv_ring<T, HeadSize>& ring, const kv_cache_view& cache, const void* pool, const batch_view& batch, const query_tile& tile, int key) {
-  constexpr int size = gpu_layout::key_tile(HeadSize);
-  ring.push(cache, {pool, batch.pages_of(tile.sequence), tile.kv_head, key, min(size, tile.length - key)}, size, false);
+/// One warp claims tiles for the block, and ends with an empty one. It claims each only when `wanted` says
+/// that the last is nearly fetched, which balances the blocks.
+template <class T, int HeadSize, class Variant>
+__device__ void claim_tiles(const attention_call<Variant>& call, const batch_view& batch, const hopper_geometry& geometry, const claimed_tiles& claimed) {
+  using block = hopper_block<HeadSize, Variant>;
+  const int size = geometry.groups * block::group_queries;
+  const auto start_of = [&](int sequence) { return first_place(batch.first_token[sequence], sequence, call.shape.group(), size); };
+  // Each claim that is in range is followed by one increment, so the counter wraps to zero with the last.
+  const auto claim_another = [&] { return static_cast<int>(gridDim.x + atomicInc(call.counters, geometry.claims - 1)); };
+  ring_cursor next;
+#pragma unroll 1
+  for (int round = 0;; ++round, next.advance(claimed_tiles::slots)) {
+    if (round > 0) claimed.wanted().wait((round - 1) % 2);
+    claimed.barriers.wait_until_empty(next);
+    query_tile& tile = claimed.tiles[next.slot];
+    if (lane_index() == 0) {
+      tile.count = 0;
+      for (int claim = round == 0 ? static_cast<int>(blockIdx.x) : claim_another(); claim < geometry.claims; claim = claim_another()) {
+        const int place = claim / call.shape.kv_heads;
+        int sequence = 0;
+        for (int step = 1 << (31 - __clz(batch.sequences)); step > 0; step /= 2) {
+          if (sequence + step < batch.sequences && start_of(sequence + step) <= place) sequence += step;
+        }
+        tile = query_tile::make(batch, call.shape, call.variant, block::key_tile, sequence, claim % call.shape.kv_heads, place - start_of(sequence), size);
+        if (tile.count > 0) break;
+      }
+      claimed.barriers.full(next.slot).arrive();
+    }
+    __syncwarp();
+    if (tile.count <= 0) return;
+    for (int token = tile.token_of(0) + lane_index(); token <= tile.token_of(size); token += warp_size) {
+      prefetch_bulk(call.input.template row<T>(tile.first_token + token) + (tile.kv_head * tile.group * HeadSize), tile.group * HeadSize * 2, reread_policy());
+    }
+    __syncwarp();
+  }
 }
 
+/// One warp fetches the keys of the claimed tiles, and another their values.
 template <class T, int HeadSize>
-__device__ void produce_values(const kv_cache_view& cache, const batch_view& batch, kv_ring<T, HeadSize> ring, const claimed_tiles& claimed) {
+__device__ void fetch_tiles(const kv_cache_view& cache, bool keys, const batch_view& batch, kv_ring<T, HeadSize> ring, const claimed_tiles& claimed) {
+  constexpr int size = gpu_layout::key_tile(HeadSize);
   for (ring_cursor claim;; claim.advance(claimed_tiles::slots)) {
     claimed.barriers.wait_until_full(claim);
     const query_tile& tile = claimed.tiles[claim.slot];
     if (tile.count <= 0) return;
+    const int* pages = batch.pages_of(tile.sequence);
 #pragma unroll 1
-    for (int key = tile.first_key; key < tile.end_key; key += gpu_layout::key_tile(HeadSize)) push_tile(ring, cache, cache.values, batch, tile, key);
+    for (int key = tile.first_key; key < tile.end_key; key += size) {
+      const bool nearly_done = key == max(tile.first_key, (tile.end_key - 1) / size * size - size);
+      if (keys && nearly_done && lane_index() == 0) claimed.wanted().arrive();
+      ring.push(cache, {keys ? cache.keys : cache.values, pages, tile.kv_head, key, min(size, tile.length - key)}, size, false);
+    }
     claimed.barriers.release(claim.slot);
-  }
-}
-
-/// This warp also claims the block's tiles.
-template <class T, int HeadSize, class Variant>
-__device__ void produce_keys(const attention_call<Variant>& call, const batch_view& batch, const hopper_geometry& geometry, kv_ring<T, HeadSize> ring,
-                              const claimed_tiles& claimed) {
-  using block = hopper_block<HeadSize, Variant>;
-  const int size = geometry.groups * block::group_queries;
-  ring_cursor next;
-  // Publishes the first claim from `claim` on that has queries, or else an empty tile. Each claim that is in
-  // range is followed by one increment, so the counter wraps to zero with the last.
-  const auto claim_another = [&] {
-    int claim = 0;
-    if (lane_index() == 0) claim = static_cast<int>(gridDim.x + atomicInc(call.counters, geometry.claims - 1));
-    return __shfl_sync(all_lanes, claim, 0);
-  };
-  const auto publish = [&](int claim) {
-    claimed.barriers.wait_until_empty(next);
-    query_tile& tile = claimed.tiles[next.slot];
-    if (lane_index() == 0) tile.count = 0;
-    for (; claim < geometry.claims; claim = claim_another()) {
-      const int place = claim / call.shape.kv_heads;
-      const auto start_of = [&](int sequence) { return first_place(batch.first_token[sequence], sequence, call.shape.group(), size); };
-      int sequence = 0;
-      for (int step = 1 << (31 - __clz(batch.sequences)); step > 0; step /= 2) {
-        if (sequence + step < batch.sequences && start_of(sequence + step) <= place) sequence += step;
-      }
-      __syncwarp();
-      if (lane_index() == 0) {
-        tile = query_tile::make(batch, call.shape, call.variant, block::key_tile, sequence, claim % call.shape.kv_heads, place - start_of(sequence), size);
-      }
-      __syncwarp();
-      if (tile.count > 0) break;
-    }
-    __syncwarp();
-    if (lane_index() == 0) claimed.barriers.full(next.slot).arrive();
-    if (tile.count > 0) {
-      for (int token = tile.token_of(0) + lane_index(); token <= tile.token_of(size); token += warp_size) {
-        prefetch_bulk(call.input.template row<T>(tile.first_token + token) + (tile.kv_head * tile.group * HeadSize), tile.group * HeadSize * 2, reread_policy());
-      }
-    }
-    next.advance(claimed_tiles::slots);
-  };
-
-  const query_tile* tile = nullptr;
-  int key = 0;
-#pragma unroll 1
-  for (int slot = 0;;) {
-    // The next tile is claimed late, which balances the blocks, but in time for its queries to arrive.
-    if (tile == nullptr || (key + block::key_tile >= tile->end_key && slot == next.slot && key > tile->first_key)) {
-      publish(tile == nullptr ? static_cast<int>(blockIdx.x) : claim_another());
-    }
-    if (tile == nullptr || key >= tile->end_key) {
-      tile = &claimed.tiles[slot];
-      slot = next.slot;
-      if (tile->count <= 0) return;
-      key = tile->first_key;
-    }
-    push_tile(ring, call.cache, call.cache.keys, batch, *tile, key);
-    key += block::key_tile;
   }
 }
 
@@ -141,104 +121,131 @@ class tile_consumer {
   static constexpr int row_bytes = HeadSize * 16;   // Between groups of eight rows.
 
  public:
-  __device__ tile_consumer(const attention_call<Variant>& call, const hopper_geometry& geometry, kv_ring<T, HeadSize> keys, kv_ring<T, HeadSize> values, const claimed_tiles& claimed, int warp)
-      : call_(call), geometry_(geometry), keys_(keys), values_(values), claimed_(claimed), warp_(warp) {}
+  // These are variables of the caller's: nvcc leaves one object that holds them all in local memory.
+  using scores_type = score_tile<T, key_tile, Variant>;
+  using operands_type = uint4[key_tile / 16];
+  using sums_type = float[HeadSize / 8][4];
 
-  /// Each turn starts the scores of one key tile and the sums of the tile before. The first and last turns
-  /// multiply stale memory in place of the missing one, and drop the result.
+  __device__ tile_consumer(const attention_call<Variant>& call, const hopper_geometry& geometry, kv_ring<T, HeadSize> keys, kv_ring<T, HeadSize> values, const claimed_tiles& claimed, int warp, scores_type& scores, operands_type& operands, sums_type& sums)
+      : call_(call), geometry_(geometry), keys_(keys), values_(values), claimed_(claimed), warp_(warp), scores_(scores), operands_(operands), sums_(sums) {}
+
   __device__ void run() {
-    const int group = warp_ / 4;
-    const std::uint64_t query_rows = wgmma::describe(query_memory(group * 4), block_bytes, row_bytes);
-    const int turn_threads = min(geometry_.groups, 2) * block::group_threads;
-    if (group > 0 && group + 1 == geometry_.groups) arrive_at(1, turn_threads);
-    ring_cursor claim;
-    request_queries(claim);
-
-    score_tile<T, key_tile, Variant> scores{};
-    uint4 operands[key_tile / 16] = {};
-    const float unit = scores.unit(geometry_.scale);
-    row_weights weights;
-    lane_queries queries{};
-    ring_cursor values;
-    int key = 0;
-    int end_key = 0;
-    int segment_end = 0;
-    bool fresh = true;  // The tile starts a segment.
-    int summing = -1;  // The slot of the claim that `sums_` belongs to.
-    while (true) {
-      const bool starts = key >= end_key;
-      if (starts) {
-        const query_tile& tile = claimed_.tiles[claim.slot];
-        key = tile.count > 0 ? tile.first_key : 0;
-        end_key = tile.count > 0 ? tile.end_key : 0;
-        if (tile.count > 0) queries = tile.of_lane(warp_ * 16);
-        finish_copies();
-        publish_to_async();
-      }
-      const bool live = key < end_key;
-      const ring_cursor keys = keys_.take();
-      if (live) keys_.wait(keys);
-
-      sync_some(1 + group, turn_threads);
-      const std::uint64_t key_rows = wgmma::describe(keys_.data(keys), block_bytes, row_bytes);
-      wgmma::begin(scores.values);
-#pragma unroll
-      for (int step = 0; step < HeadSize / 16; ++step) wgmma::multiply_shared<T, key_tile>(scores.values, query_rows + (step * 16), key_rows + (step * 16), step > 0);
-      wgmma::commit();
-      if (summing >= 0) values_.wait(values);
-      const std::uint64_t value_rows = wgmma::describe(values_.data(values), row_bytes, block_bytes);
-      wgmma::begin(sums_);
-#pragma unroll
-      for (int step = 0; step < key_tile / 16; ++step) wgmma::multiply_add<T, HeadSize, true>(sums_, operands[step], value_rows + (step * row_bytes / 8), block_bytes / 16, step > 0 || !fresh);
-      wgmma::commit();
-      if (geometry_.groups > 1) arrive_at(group + 1 == geometry_.groups ? 1 : group + 2, turn_threads);
-
-      wgmma::wait<1>(scores.values);
-      if (live) keys_.release(keys);
-      const int scoring = claim.slot;
-      if (live && key + key_tile >= end_key) {
-        claim.advance(claimed_tiles::slots);
-        request_queries(claim);
-      }
-      fresh = starts || key == segment_end;
-      const row_weights closed = weights;
-      if (fresh) {
-        weights = {};
-        segment_end = call_.invariant ? gpu_layout::segment_start(gpu_layout::segment_of(key) + 1) : -1;
-      }
-      scores.adjust(call_.variant, geometry_.scale, queries, key);
-      const float scales[2] = {weights.raise(0, scores.largest(0, unit)), weights.raise(1, scores.largest(1, unit))};
-
-      wgmma::wait<0>(sums_);
-      if (summing >= 0) values_.release(values);
-      if (fresh) {
-        if (summing >= 0) close_segment(closed, starts, summing);
-      } else if (__any_sync(all_lanes, static_cast<int>(scales[0] != 1 || scales[1] != 1)) != 0) {
-        each_sum([&](float& sum, int half) { sum *= scales[half]; });
-      }
-      if (!live) return;
-
-      scores.exponentiate(weights.reference, unit);
-#pragma unroll
-      for (int run = 0; run < key_tile / 32; ++run) {
-        weights.total[0] += scores.weight(0, run);
-        weights.total[1] += scores.weight(1, run);
-      }
-#pragma unroll
-      for (int step = 0; step < key_tile / 16; ++step) operands[step] = scores.operand(step);
-      values = values_.take();
-      summing = scoring;
-      key += key_tile;
+    if (group() > 0 && group() + 1 == geometry_.groups) arrive_at(1, turn_threads());
+    request_queries();
+    while (turn<false>()) {
+      if (key_ < plain_begin_) continue;
+      while (key_ < plain_end_) turn<true>();
     }
   }
 
  private:
+  [[nodiscard]] __device__ int group() const { return warp_ / 4; }
+  [[nodiscard]] __device__ int turn_threads() const { return min(geometry_.groups, 2) * block::group_threads; }
+
+  /// A turn starts the scores of one key tile and the sums of the tile before, and weighs the scores. The
+  /// first and last turns multiply stale memory in place of the missing one, and drop the result. A `Plain`
+  /// turn is neither the first nor the last of its queries and needs no mask, so it has few branches. False
+  /// when all is done.
+  template <bool Plain>
+  __device__ __forceinline__ bool turn() {
+    const bool starts = !Plain && key_ >= end_key_;
+    if (starts) start_tile();
+    const bool live = Plain || key_ < end_key_;
+    const bool sums = Plain || summing_ >= 0;
+    const ring_cursor keys = keys_.take();
+    if (live) keys_.wait(keys);
+    multiply(keys, sums);
+
+    wgmma::wait<1>(scores_.values);
+    if (live) keys_.release(keys);
+    const int summed = summing_;
+    if constexpr (!Plain) {
+      summing_ = claim_.slot;
+      if (live && key_ + key_tile >= end_key_) {
+        claim_.advance(claimed_tiles::slots);
+        request_queries();
+      }
+    }
+    scores_.apply(call_.variant, geometry_.scale, queries_, key_);
+    if constexpr (!Plain) scores_.mask(call_.variant, queries_, key_);
+    const float unit = scores_.unit(geometry_.scale);
+    const float largest[2] = {scores_.largest(0, unit), scores_.largest(1, unit)};
+    fresh_ = starts || key_ == segment_end_;
+    const bool moves = __any_sync(all_lanes, static_cast<int>(fresh_ || weights_.outgrown(0, largest[0]) || weights_.outgrown(1, largest[1]))) != 0;
+    const row_weights closed = weights_;
+    float scales[2] = {1, 1};
+    if (moves) {
+      if (fresh_) {
+        weights_ = {};
+        segment_end_ = call_.invariant ? gpu_layout::segment_start(gpu_layout::segment_of(key_) + 1) : -1;
+      }
+      scales[0] = weights_.raise(0, row_max(largest[0]));
+      scales[1] = weights_.raise(1, row_max(largest[1]));
+    }
+
+    wgmma::wait<0>(sums_);
+    if (sums) values_.release(value_slot_);
+    if (moves) {
+      if (!fresh_) {
+        each_sum([&](float& sum, int half) { sum *= scales[half]; });
+      } else if (sums) {
+        close_segment(closed, starts, summed);
+      }
+    }
+    if (!live) return false;
+
+    scores_.exponentiate(weights_.reference, unit);
+#pragma unroll
+    for (int run = 0; run < key_tile / 32; ++run) {
+      weights_.total[0] += scores_.weight(0, run);
+      weights_.total[1] += scores_.weight(1, run);
+    }
+#pragma unroll
+    for (int step = 0; step < key_tile / 16; ++step) operands_[step] = scores_.operand(step);
+    value_slot_ = values_.take();
+    key_ += key_tile;
+    return true;
+  }
+
+  __device__ void start_tile() {
+    const query_tile& tile = claimed_.tiles[claim_.slot];
+    key_ = end_key_ = 0;
+    if (tile.count <= 0) return;
+    key_ = tile.first_key;
+    end_key_ = tile.end_key;
+    plain_begin_ = first_key_of(call_.variant, end_key_ - 1);
+    plain_end_ = min(tile.first_position + tile.token_of(0) + 1, end_key_ - 1) - key_tile + 1;
+    queries_ = tile.of_lane(warp_ * 16);
+    finish_copies();
+    publish_to_async();
+  }
+
+  /// Starts both products, in this group's turn on the tensor cores.
+  __device__ __forceinline__ void multiply(const ring_cursor& keys, bool has_values) {
+    const std::uint64_t query_rows = wgmma::describe(query_memory(group() * 4), block_bytes, row_bytes);
+    const std::uint64_t key_rows = wgmma::describe(keys_.data(keys), block_bytes, row_bytes);
+    const std::uint64_t value_rows = wgmma::describe(values_.data(value_slot_), row_bytes, block_bytes);
+    sync_some(1 + group(), turn_threads());
+    wgmma::begin(scores_.values);
+#pragma unroll
+    for (int step = 0; step < HeadSize / 16; ++step) wgmma::multiply_shared<T, key_tile>(scores_.values, query_rows + (step * 16), key_rows + (step * 16), step > 0);
+    wgmma::commit();
+    if (has_values) values_.wait(value_slot_);
+    wgmma::begin(sums_);
+#pragma unroll
+    for (int step = 0; step < key_tile / 16; ++step) {
+      wgmma::multiply_add<T, HeadSize, true>(sums_, operands_[step], value_rows + (step * row_bytes / 8), block_bytes / 16, step > 0 || !fresh_);
+    }
+    wgmma::commit();
+    if (geometry_.groups > 1) arrive_at(group() + 1 == geometry_.groups ? 1 : group() + 2, turn_threads());
+  }
+
   __device__ static T* query_memory(int warp) { return reinterpret_cast<T*>(dynamic_shared() + (2 * block::ring_bytes)) + (warp * 16 * HeadSize); }
 
   /// A product reads a warp's 16 rows only for that warp, so it may replace them once its own has finished.
-  __device__ void request_queries(const ring_cursor& claim) const {
-    claimed_.barriers.wait_until_full(claim);
-    const query_tile& tile = claimed_.tiles[claim.slot];
+  __device__ void request_queries() const {
+    claimed_.barriers.wait_until_full(claim_);
+    const query_tile& tile = claimed_.tiles[claim_.slot];
     if (tile.count <= 0) return;
     tile.request<HeadSize>(query_memory(warp_), call_.input, warp_ * 16);
     tile.request<HeadSize>(query_memory(warp_) + (8 * HeadSize), call_.input, (warp_ * 16) + 8);
@@ -253,18 +260,19 @@ class tile_consumer {
   }
 
   /// Merges the sums into those of the earlier segments, and keeps them or, at the end of a tile, stores them.
-  __device__ void close_segment(const row_weights& weights, bool ends_tile, int slot) {
+  __device__ __forceinline__ void close_segment(const row_weights& weights, bool ends_tile, int slot) {
     float4* const earlier = reinterpret_cast<float4*>(query_memory(geometry_.groups * 4)) + (warp_ * 4 * HeadSize) + lane_index();
     const bool merges = has_earlier_;
     has_earlier_ = !ends_tile;
     const query_tile& tile = claimed_.tiles[slot];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float& reference = earlier_weights_.reference[half];
-      float& total = earlier_weights_.total[half];
+      float reference = __shfl_sync(all_lanes, earlier_weights_, 2 * half, 4);
+      float total = __shfl_sync(all_lanes, earlier_weights_, (2 * half) + 1, 4);
       if (!merges) reference = minus_infinity;
       const merge_scales scales(reference, weights.reference[half]);
       total = scales(merges ? total : 0, row_sum(weights.total[half]));
+      if (lane_index() % 4 / 2 == half) earlier_weights_ = lane_index() % 2 == 0 ? reference : total;
       const int row = (warp_ * 16) + (lane_index() / 4) + (half * 8);
       // Each case has its own loop, free of branches.
       const auto each_part = [&](auto use) {
@@ -297,8 +305,25 @@ class tile_consumer {
   kv_ring<T, HeadSize> values_;
   claimed_tiles claimed_;
   int warp_;
-  float sums_[HeadSize / 8][4] = {};
-  row_weights earlier_weights_;
+  scores_type& scores_;
+  operands_type& operands_;
+  sums_type& sums_;
+
+  // The key tile being scored.
+  ring_cursor claim_;
+  lane_queries queries_{};
+  int key_ = 0;
+  int end_key_ = 0;
+  int plain_begin_ = 0;
+  int plain_end_ = 0;
+  int segment_end_ = 0;
+  row_weights weights_;
+
+  // The key tile being summed.
+  int summing_ = -1;   ///< The slot of its claim.
+  bool fresh_ = true;  ///< It starts a segment.
+  ring_cursor value_slot_;
+  float earlier_weights_ = 0;  ///< A row's four lanes keep one each of both halves' references and totals.
   bool has_earlier_ = false;
 };
 
@@ -320,17 +345,21 @@ __global__ __launch_bounds__((hopper_block<HeadSize, Variant>::most_threads), 1)
   };
   const kv_ring<T, HeadSize> keys = ring(0);
   const kv_ring<T, HeadSize> values = ring(1);
-  const claimed_tiles claimed{tiles, {barriers[2], consumers + 1}};
+  const claimed_tiles claimed{tiles, {barriers[2], consumers + 2}};
   __syncthreads();
   const int warp = warp_index();
   wait_for_inputs();
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(block::producer_registers));
-    if (warp == 0) produce_keys(call, batch, geometry, keys, claimed);
-    if (warp == 1) produce_values(call.cache, batch, values, claimed);
+    if (warp < 2) fetch_tiles(call.cache, warp == 0, batch, warp == 0 ? keys : values, claimed);
+    if (warp == 2) claim_tiles<T, HeadSize>(call, batch, geometry, claimed);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(block::consumer_registers));
-    tile_consumer<T, HeadSize, Variant>(call, geometry, keys, values, claimed, warp - 4).run();
+    using consumer = tile_consumer<T, HeadSize, Variant>;
+    typename consumer::scores_type scores{};
+    typename consumer::operands_type operands{};
+    typename consumer::sums_type sums{};
+    consumer(call, geometry, keys, values, claimed, warp - 4, scores, operands, sums).run();
   }
 #endif
 }

@@ -20,7 +20,7 @@ struct cached_run {
 /// For each slot of a ring, a barrier that its one writer passes and one that its readers pass.
 class ring_barriers {
  public:
-  static constexpr int most_slots = 4;
+  static constexpr int most_slots = 4;  // With six, decode at 16 x 4096 on an H100 takes 93.5 us, not 90.9.
   using storage = std::uint64_t[2 * most_slots];
 
   /// Every thread calls this, and then passes a barrier of the whole block.

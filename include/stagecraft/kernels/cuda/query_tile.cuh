@@ -20,6 +20,9 @@ struct query_tile {
   int length;     ///< Of the sequence, with its new tokens.
   int first_key;  ///< The start of the first key tile that a query sees.
   int end_key;
+  int tokens_before;  ///< `first_query` is tokens_before * group + heads_before.
+  int heads_before;
+  unsigned inverse_group;  ///< 2^31 / group, rounded up, to divide by.
 
   /// Tile 0 holds the last queries, which have the most keys.
   template <class Variant>
@@ -33,6 +36,9 @@ struct query_tile {
     const int tokens = batch.first_token[sequence + 1] - tile.first_token;
     tile.first_query = (ceil_div(tokens * tile.group, size) - 1 - index) * size;
     if (tile.first_query < 0) return tile;
+    tile.tokens_before = tile.first_query / tile.group;
+    tile.heads_before = tile.first_query % tile.group;
+    tile.inverse_group = (0x80000000U / tile.group) + 1;
     tile.count = min(size, (tokens * tile.group) - tile.first_query);
     tile.first_position = batch.positions[tile.first_token];
     tile.length = tile.first_position + tokens;
@@ -42,8 +48,10 @@ struct query_tile {
   }
 
   // A row past the last repeats it.
-  [[nodiscard]] __device__ int token_of(int row) const { return (first_query + min(row, count - 1)) / group; }
-  [[nodiscard]] __device__ int head_of(int row) const { return (kv_head * group) + ((first_query + min(row, count - 1)) % group); }
+  [[nodiscard]] __device__ int token_of(int row) const {
+    return tokens_before + static_cast<int>(__umulhi(2 * (heads_before + min(row, count - 1)), inverse_group));
+  }
+  [[nodiscard]] __device__ int head_of(int row) const { return first_query + min(row, count - 1) + ((kv_head - token_of(row)) * group); }
 
   template <class T, int HeadSize>
   [[nodiscard]] __device__ T* address(const tensor& values, int row) const {

@@ -68,22 +68,34 @@ inline owned_graph capture(cudaStream_t stream, const auto& enqueue) {
   return owned_graph(executable);
 }
 
-/// Makes a device current for a scope, and gives the caller's back.
+/// Makes a device current for a scope, and gives the caller's back. It restores the context, not the device:
+/// a thread that had none reports device 0, and selecting that would allocate a context there.
 class device_scope {
  public:
-  explicit device_scope(int device) : device_(device) {
-    check(cudaGetDevice(&previous_), "finding the current device");
-    if (device_ != previous_) check(cudaSetDevice(device_), "selecting the device");
+  explicit device_scope(int device) noexcept {
+    int current = 0;
+    if (cudaGetDevice(&current) != cudaSuccess || current == device) return;
+    if (const auto get = driver_function<int(void**)>("cuCtxGetCurrent"); get != nullptr && get(&previous_) == 0) {
+      restore_ = driver_function<int(void*)>("cuCtxSetCurrent");
+    }
+    static_cast<void>(cudaSetDevice(device));  // If this fails, so does the next call.
   }
   device_scope(const device_scope&) = delete;
   device_scope& operator=(const device_scope&) = delete;
   ~device_scope() {
-    if (device_ != previous_) static_cast<void>(cudaSetDevice(previous_));
+    if (restore_ != nullptr) restore_(previous_);
   }
 
  private:
-  int device_;
-  int previous_ = 0;
+  template <class Function>
+  static Function* driver_function(const char* name) noexcept {
+    void* address = nullptr;
+    static_cast<void>(cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault));
+    return reinterpret_cast<Function*>(address);
+  }
+
+  void* previous_ = nullptr;
+  int (*restore_)(void*) = nullptr;
 };
 
 }  // namespace stagecraft::cuda_kernels

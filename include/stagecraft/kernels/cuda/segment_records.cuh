@@ -31,24 +31,36 @@ struct segment_records {
     float total = 0;
   };
 
-  /// Two neighbouring columns of a head, over the segments from `begin` up to `end`.
+  /// A warp merges a head's segments from `begin` up to `end`, each lane for two neighbouring columns. The
+  /// lanes work out the segments' scales side by side, and then apply them in order.
   [[nodiscard]] __device__ merged merge(int begin, int end, int head, int column) const {
-    constexpr int together = 10;  // Segments whose loads are in flight at once.
+    constexpr int together = 20;  // Segments whose loads are in flight at once.
+    const int lane = lane_index();
     merged result;
 #pragma unroll 1
     for (int start = begin; start < end; start += together) {
-      float2 sums[together];
-      float2 weights[together];
+      const int count = min(together, end - start);
+      const float* const record = at(start, head);
+      float2 own = {minus_infinity, 0};  // Past the end, a segment changes nothing.
+      if (lane < count) own = __ldcg(reinterpret_cast<const float2*>(record + (lane * heads * size) + HeadSize));
+      float2 sums[together] = {};
 #pragma unroll
       for (int i = 0; i < together; ++i) {
-        const float* record = at(min(start + i, end - 1), head);
-        sums[i] = __ldcg(reinterpret_cast<const float2*>(record + column));
-        weights[i] = __ldcg(reinterpret_cast<const float2*>(record + HeadSize));
+        if (i < count) sums[i] = __ldcg(reinterpret_cast<const float2*>(record + (i * heads * size) + column));
       }
+      float reference = __shfl_up_sync(all_lanes, own.x, 1);
+      if (lane == 0) reference = result.reference;
 #pragma unroll
-      for (int i = 0; i < together; ++i) {  // A segment past the end gets a weight of 0.
-        const merge_scales scales(result.reference, start + i < end ? weights[i].x : minus_infinity);
-        result.total = scales(result.total, weights[i].y);
+      for (int distance = 1; distance < warp_size; distance *= 2) reference = fmaxf(reference, __shfl_up_sync(all_lanes, reference, distance));
+      const merge_scales own_scales(reference, own.x);
+      result.reference = __shfl_sync(all_lanes, reference, warp_size - 1);
+#pragma unroll
+      for (int i = 0; i < together; ++i) {
+        if (i % 4 == 0 && i >= count) break;
+        merge_scales scales = own_scales;
+        scales.before = __shfl_sync(all_lanes, scales.before, i);
+        scales.segment = __shfl_sync(all_lanes, scales.segment, i);
+        result.total = scales(result.total, __shfl_sync(all_lanes, own.y, i));
         result.sums = {scales(result.sums.x, sums[i].x), scales(result.sums.y, sums[i].y)};
       }
     }

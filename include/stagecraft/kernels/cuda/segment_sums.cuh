@@ -57,11 +57,12 @@ class segment_sums {
           multiply_add<T>(scores.values[group + 1], a, b.z, b.w);
         }
       }
-      scores.adjust(variant, scale, queries, first_key + (warp * block::warp_keys));
+      scores.apply(variant, scale, queries, first_key + (warp * block::warp_keys));
+      scores.mask(variant, queries, first_key + (warp * block::warp_keys));
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float largest = scores.largest(half, unit);
+      const float largest = row_max(scores.largest(half, unit));
       if (lane % 4 == 0) shared.largest[(lane / 4) + (half * 8)][warp] = active ? largest : minus_infinity;
     }
     release_keys();

@@ -35,15 +35,18 @@ struct score_tile {
   /// What turns `values` into base-2 scores. Without a hook the scale is folded in here.
   __device__ static float unit(float scale) { return changes_scores<Variant> ? log2_e : __fmul_rn(scale, log2_e); }
 
-  /// Applies the variant and the mask.
-  __device__ void adjust(const Variant& variant, [[maybe_unused]] float scale, const lane_queries& queries, int first_key) {
-    const int own_key = first_key + (lane_index() % 4 * 2);
+  __device__ void apply([[maybe_unused]] const Variant& variant, [[maybe_unused]] float scale, [[maybe_unused]] const lane_queries& queries, [[maybe_unused]] int first_key) {
     if constexpr (changes_scores<Variant>) {
+      const int own_key = first_key + (lane_index() % 4 * 2);
+      const float distance[2] = {static_cast<float>(own_key - queries.position[0]), static_cast<float>(own_key - queries.position[1])};
       each([&](float& value, int half, int key) {
-        value = variant.score(__fmul_rn(value, scale), {queries.head[half], queries.position[half], own_key + key});
-        asm("" : "+f"(value));  // So that no kernel fuses the hook's last product into what follows.
+        value = variant.score(__fmul_rn(value, scale), {queries.head[half], queries.position[half], own_key + key, distance[half] + static_cast<float>(key)});
       });
     }
+  }
+
+  __device__ void mask(const Variant& variant, const lane_queries& queries, int first_key) {
+    const int own_key = first_key + (lane_index() % 4 * 2);
     const int first[2] = {first_key_of(variant, queries.position[0]), first_key_of(variant, queries.position[1])};
     const bool whole = min(queries.position[0], queries.position[1]) >= first_key + Keys - 1 && (!hides_old_keys<Variant> || max(first[0], first[1]) <= first_key);
     if (__all_sync(all_lanes, static_cast<int>(whole)) != 0) return;
@@ -52,7 +55,7 @@ struct score_tile {
     });
   }
 
-  /// A row's largest base-2 score.
+  /// The largest base-2 score in this lane's part of a row.
   [[nodiscard]] __device__ float largest(int half, float unit) const {
     float pair[2] = {values[0][2 * half], values[0][(2 * half) + 1]};
 #pragma unroll
@@ -60,7 +63,7 @@ struct score_tile {
       pair[0] = fmaxf(pair[0], values[group][2 * half]);
       pair[1] = fmaxf(pair[1], values[group][(2 * half) + 1]);
     }
-    return __fmul_rn(row_max(fmaxf(pair[0], pair[1])), unit);
+    return __fmul_rn(fmaxf(pair[0], pair[1]), unit);
   }
 
   __device__ void exponentiate(const float (&reference)[2], float unit) {
@@ -98,10 +101,12 @@ struct row_weights {
   float reference[2] = {minus_infinity, minus_infinity};
   float total[2] = {0, 0};
 
-  /// Call before each tile; returns what the row's sums must be multiplied by. The reference moves only when
-  /// a weight would pass 2^8, so that is nearly always 1.
+  /// The reference moves only when a weight would pass 2^8, which is rare.
+  [[nodiscard]] __device__ bool outgrown(int half, float largest) const { return largest > reference[half] + 8; }
+
+  /// Call before each tile; returns what the row's sums must be multiplied by.
   __device__ float raise(int half, float largest) {
-    const bool moves = largest > reference[half] + 8;
+    const bool moves = outgrown(half, largest);
     const float scale = moves ? power_of_two(__fsub_rn(reference[half], largest)) : 1;
     if (moves) reference[half] = largest;
     total[half] = __fmul_rn(total[half], scale);
@@ -131,7 +136,7 @@ __device__ float final_scale([[maybe_unused]] const Variant& variant, [[maybe_un
   return total == 0 ? 0 : __fdividef(1, total);
 }
 
-/// A lane's four neighbouring results among 16 columns; see `gpu_layout::value_index`.
+/// A lane's four neighbouring results among 16 columns; see `gpu_layout::value_column`.
 __device__ inline float4 own_columns(const float (*sums)[4], int half) {
   return {sums[0][2 * half], sums[0][(2 * half) + 1], sums[1][2 * half], sums[1][(2 * half) + 1]};
 }

@@ -52,6 +52,7 @@ __global__ __launch_bounds__(split_block::threads, HeadSize <= 128 ? 2 : 1) void
   constexpr int key_tile = gpu_layout::key_tile(HeadSize);
   __shared__ ring_barriers::storage barriers;
   __shared__ typename sums_type::exchange exchange;
+  __shared__ uint4 added[2][HeadSize / 8];  // The new key and value, in the order of a row of the cache.
   __shared__ bool merges;
   let_next_kernel_start();
   const head_shape& shape = call.shape;
@@ -92,12 +93,14 @@ __global__ __launch_bounds__(split_block::threads, HeadSize <= 128 ? 2 : 1) void
     return;
   }
 
-  // In a fused decode, the last two warps hold the new key and value until their round is in shared memory.
+  // In a fused decode, the last two warps make the new key and value.
   using transform_type = warp_transform<T, ceil_div(HeadSize, 64)>;
   const bool adds_row = geometry.appends && end_key == tile.end_key && warp >= block::warps - 2;
   const bool is_value = warp == block::warps - 1;
   const transform_type transform(call.transform, HeadSize, tile.first_position, batch.planned_length(sequence));
-  typename transform_type::head added{};
+  const auto add_row = [&](T* run, int row) {
+    if (lane < HeadSize / 8) *reinterpret_cast<uint4*>(run + gpu_layout::key_index(row, lane * 8, HeadSize)) = added[is_value][lane];
+  };
   const lane_queries queries = tile.of_lane(0);
   const T* const input = call.input.template row<T>(tile.first_token);
   const int first_head = tile.head_of(0);
@@ -107,15 +110,20 @@ __global__ __launch_bounds__(split_block::threads, HeadSize <= 128 ? 2 : 1) void
   wait_for_inputs();
 
   if (geometry.appends) {
-    if (adds_row) added = transform.load(input + ((shape.heads + (is_value ? shape.kv_heads : 0) + tile.kv_head) * HeadSize));
+    typename transform_type::head vector{};
+    if (adds_row) vector = transform.load(input + ((shape.heads + (is_value ? shape.kv_heads : 0) + tile.kv_head) * HeadSize));
 #pragma unroll 1
     for (int row = warp; row < tile.count; row += block::warps) {
       auto query = transform.load(input + ((first_head + row) * HeadSize));
       transform.apply(query, true);
       transform.store_cached(query, query_rows, row, false);
     }
-    if (adds_row && !is_value) transform.apply(added, false);
-    if (adds_row && tile.first_query == 0) transform.store_cached(added, cache_run, tile.first_position % 8, is_value);
+    if (adds_row) {
+      if (!is_value) transform.apply(vector, false);
+      transform.store(vector, reinterpret_cast<T*>(added[is_value]), [&](unsigned column) { return is_value ? gpu_layout::value_column(column) : column; });
+      __syncwarp();
+      if (tile.first_query == 0) add_row(cache_run, tile.first_position % 8);
+    }
   } else if (warp < 2) {
     tile.request<HeadSize>(query_rows + (warp * 8 * HeadSize), call.input, warp * 8);
     finish_copies();
@@ -132,7 +140,7 @@ __global__ __launch_bounds__(split_block::threads, HeadSize <= 128 ? 2 : 1) void
     if (adds_row && next_key == end_key) {
       const ring_cursor own = is_value ? values : keys;
       ring.wait(own);
-      transform.store_cached(added, ring.data(own), tile.first_position - key, is_value);
+      add_row(ring.data(own), end_key - 1 - key);
     }
     ring.wait(keys);
     block::sync();
@@ -177,16 +185,17 @@ __global__ __launch_bounds__(split_block::threads, HeadSize <= 128 ? 2 : 1) void
   if (thread_index() == 0) merges = is_last_arrival(call.counters[(sequence * shape.heads) + first_head], share.end - share.begin, share.all_end - share.all_begin);
   block::sync();
   if (!merges) return;
+  constexpr int spans = ceil_div(HeadSize, 2 * warp_size);
 #pragma unroll 1
-  for (int i = thread_index() * 2; i < tile.count * HeadSize; i += block::workers * 2) {
-    const int head = first_head + (i / HeadSize);
-    const auto [sums, reference, weight] = records.merge(share.all_begin, share.all_end, head, i % HeadSize);
+  for (int i = warp; i < tile.count * spans; i += block::warps) {
+    const int head = first_head + (i / spans);
+    const int column = ((i % spans * warp_size) + lane) * 2;
+    const auto [sums, reference, weight] = records.merge(share.all_begin, share.all_end, head, min(column, HeadSize - 2));
     const float scale = final_scale(call.variant, head, reference, weight);
-    *reinterpret_cast<std::uint32_t*>(call.output.template row<T>(tile.first_token) + (first_head * HeadSize) + i) = pack<T>(sums.x * scale, sums.y * scale);
+    T* const output = call.output.template row<T>(tile.first_token) + (head * HeadSize);
+    if (column < HeadSize) *reinterpret_cast<std::uint32_t*>(output + column) = pack<T>(sums.x * scale, sums.y * scale);
   }
 }
-
-inline int knob(const char* name, int fallback) { const char* v = std::getenv(name); return v ? std::atoi(v) : fallback; }
 
 template <class T, int HeadSize, class Variant>
 void launch_split_attention(const decode_attention_call<Variant>& call, bool appends, const batch_view& batch, launcher& queue) {
@@ -201,14 +210,14 @@ void launch_split_attention(const decode_attention_call<Variant>& call, bool app
   }
 
   // Blocks that have a processor to themselves take its memory. More than that run in twos.
-  constexpr int static_bytes = 3 * 1024;
+  constexpr int static_bytes = 4 * 1024;
   const bool alone = std::int64_t{tiles} * batch.sequences * splits <= queue.processors();
   const bool streams = context > splits * 2 * key_tile;
   const int room = ((alone ? queue.shared_bytes() : (queue.shared_bytes() - 1024) / 2)) - static_bytes;
   const auto bytes = [](int round_keys, int slots) { return 2 * ((block::queries * (HeadSize + round_keys)) + (slots * round_keys * HeadSize)); };
   split_geometry geometry{call.score_scale(), 2 * key_tile, 2, appends};
-  if (bytes(geometry.round_keys, 2) > room || (streams && knob("A_SMALL", 0))) geometry.round_keys = key_tile;
-  while (context > splits * geometry.round_keys && geometry.slots < knob("A_SLOTS", ring_barriers::most_slots) && bytes(geometry.round_keys, geometry.slots + 1) <= room) ++geometry.slots;
+  if (bytes(geometry.round_keys, 2) > room || (streams && bytes(geometry.round_keys, 4) > room)) geometry.round_keys = key_tile;
+  while (context > splits * geometry.round_keys && geometry.slots < ring_barriers::most_slots && bytes(geometry.round_keys, geometry.slots + 1) <= room) ++geometry.slots;
   queue.launch(split_attention_kernel<T, HeadSize, Variant>, {dim3(tiles, batch.sequences, splits), block::threads, bytes(geometry.round_keys, geometry.slots)}, call, batch, geometry);
 }
 

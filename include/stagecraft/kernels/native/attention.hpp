@@ -22,7 +22,7 @@ void attend_one(const attention_call<Variant>& call, const batch_view& batch, in
   };
   const vector_view query = head_of(call.input, token, head, size);
   const float scale = call.score_scale();
-  const auto score = [&](int key) { return score_of(call.variant, query.dot(cached(call.cache.keys, key)) * scale, {head, position, key}); };
+  const auto score = [&](int key) { return score_of(call.variant, query.dot(cached(call.cache.keys, key)) * scale, {head, position, key, static_cast<float>(key - position)}); };
 
   float sink = masked;
   if constexpr (has_sink<Variant>) sink = call.variant.sink(head);
