@@ -16,10 +16,12 @@ using element = __nv_bfloat16;
 
 /// Roughly normal: the sum of four uniform bytes.
 __global__ void randomize(element* values, std::size_t size) {
-  for (std::size_t i = (blockIdx.x * blockDim.x) + threadIdx.x; i < size; i += std::size_t{gridDim.x} * blockDim.x) {
+  for (std::size_t i = (blockIdx.x * blockDim.x) + threadIdx.x; i < size;
+       i += std::size_t{gridDim.x} * blockDim.x) {
     auto bits = (reinterpret_cast<std::uintptr_t>(values) + i) * 0x9E3779B97F4A7C15ULL;
     bits = (bits ^ (bits >> 31U)) * 0xBF58476D1CE4E5B9ULL;
-    values[i] = (static_cast<float>(__dp4a(static_cast<unsigned>(bits >> 32U), 0x01010101U, 0U)) - 510) / 147.8F;
+    values[i] =
+        (static_cast<float>(__dp4a(static_cast<unsigned>(bits >> 32U), 0x01010101U, 0U)) - 510) / 147.8F;
   }
 }
 
@@ -49,15 +51,18 @@ double replay_seconds(cudaStream_t stream, const cuda_kernels::owned_graph& grap
 
 struct benchmarks {
   std::string filter;
-  /// One allocation for all: the driver clears freed memory in the background, which would slow the next case.
+  /// One allocation for all: the driver clears freed memory in the background, which would slow the next
+  /// case.
   device_array<element> caches = random_array(std::size_t{1} << 34U);
   device_array<element> queries = random_array(std::size_t{1} << 27U);
   device_array<element> output{std::size_t{1} << 27U};
 
   /// Decode goes through 32 caches in turn, so that none is found in L2.
   template <int HeadSize, class Variant = causal>
-  void time(bool prefill, int sequences, int length, const char* label = "", Variant variant = {}, bool invariant = true) const {
-    const std::string name = fmt::format("{} head={} {}x{}{}", prefill ? "prefill" : "decode", HeadSize, sequences, length, label);
+  void time(bool prefill, int sequences, int length, const char* label = "", Variant variant = {},
+            bool invariant = true) const {
+    const std::string name =
+        fmt::format("{} head={} {}x{}{}", prefill ? "prefill" : "decode", HeadSize, sequences, length, label);
     if (name.find(filter) == std::string::npos) return;
     const head_shape shape{32, 8, HeadSize};
     std::mt19937 random;
@@ -77,8 +82,15 @@ struct benchmarks {
     const auto graph = cuda_kernels::capture(stream.get(), [&] {
       for (int layer = 0; layer < layers; ++layer) {
         element* keys = caches.data() + (pool * 2 * layer);
-        const attention_call<Variant> call{{queries.data(), shape.query_width(), element_type::bf16}, shape, {keys, keys + pool, 8, HeadSize, 64},
-                                           {output.data(), shape.query_width(), element_type::bf16}, variant, 0, partials.data(), counters.data(), invariant};
+        const attention_call<Variant> call{{queries.data(), shape.query_width(), element_type::bf16},
+                                           shape,
+                                           {keys, keys + pool, 8, HeadSize, 64},
+                                           {output.data(), shape.query_width(), element_type::bf16},
+                                           variant,
+                                           0,
+                                           partials.data(),
+                                           counters.data(),
+                                           invariant};
         cuda_kernels::attend<element, HeadSize>(call, view, queue);
       }
     });
@@ -86,9 +98,14 @@ struct benchmarks {
 
     // Only the keys that a query sees count. As for the peer, a causal square counts as half.
     double keys = 0;
-    for (int query = runs[0].start; query < length; ++query) keys += query + (prefill ? 0.5 : 1) - first_key_of(variant, query);
-    const double work = 4 * keys * sequences * (prefill ? shape.query_width() / 1e12 : shape.kv_width() / 1e9);
-    std::cout << fmt::format(R"({{"name": "{}", "microseconds": {:.2f}, "rate": {:.0f}}})", name, seconds * 1e6, work / seconds) << '\n' << std::flush;
+    for (int query = runs[0].start; query < length; ++query)
+      keys += query + (prefill ? 0.5 : 1) - first_key_of(variant, query);
+    const double work =
+        4 * keys * sequences * (prefill ? shape.query_width() / 1e12 : shape.kv_width() / 1e9);
+    std::cout << fmt::format(R"({{"name": "{}", "microseconds": {:.2f}, "rate": {:.0f}}})", name,
+                             seconds * 1e6, work / seconds)
+              << '\n'
+              << std::flush;
   }
 
   template <int HeadSize, class Variant = causal>
@@ -109,8 +126,12 @@ struct benchmarks {
 int main(int argc, char** argv) try {
   const benchmarks all{argc > 1 ? argv[1] : ""};
   all.both_forms<64>(4, 4096);
-  for (const auto& [sequences, length] : std::vector<std::pair<int, int>>{{16, 1024}, {4, 4096}, {1, 16384}, {3, 700}}) all.both_forms<128>(sequences, length);
-  for (const auto& [sequences, length] : std::vector<std::pair<int, int>>{{1, 1024}, {1, 32768}, {16, 1024}, {64, 4096}, {16, 4096}, {3, 5000}, {100, 300}}) all.time<128>(false, sequences, length);
+  for (const auto& [sequences, length] :
+       std::vector<std::pair<int, int>>{{16, 1024}, {4, 4096}, {1, 16384}, {3, 700}})
+    all.both_forms<128>(sequences, length);
+  for (const auto& [sequences, length] : std::vector<std::pair<int, int>>{
+           {1, 1024}, {1, 32768}, {16, 1024}, {64, 4096}, {16, 4096}, {3, 5000}, {100, 300}})
+    all.time<128>(false, sequences, length);
 #ifndef A_QUICK
   all.time<64>(false, 16, 4096);
   all.both_phases<32>();

@@ -31,19 +31,18 @@ inline json describe_stages(const std::vector<stagecraft::lowered_stage>& stages
 
 inline json describe(const stagecraft::model_outline& outline) {
   const stagecraft::model_info& info = outline.info;
-  return {
-      {"family", info.family},
-      {"config", outline.settings},
-      {"dtype",
-       {{"config", name_of(outline.stored_type)}, {"cuda", name_of(info.type)}, {"native", "float32"}}},
-      {"stages",
-       {{"decode", describe_stages(outline.decode)}, {"prefill", describe_stages(outline.prefill)}}},
-      {"memory",
-       {{"weight_bytes", info.memory.weight_bytes},
-        {"arena_bytes", info.memory.arena_bytes},
-        {"cache_bytes", info.memory.cache_bytes},
-        {"cache_tokens", info.limits.pages * info.limits.page_tokens},
-        {"total_bytes", info.memory.total()}}}};
+  return {{"family", info.family},
+          {"config", outline.settings},
+          {"dtype",
+           {{"config", name_of(outline.stored_type)}, {"cuda", name_of(info.type)}, {"native", "float32"}}},
+          {"stages",
+           {{"decode", describe_stages(outline.decode)}, {"prefill", describe_stages(outline.prefill)}}},
+          {"memory",
+           {{"weight_bytes", info.memory.weight_bytes},
+            {"arena_bytes", info.memory.arena_bytes},
+            {"cache_bytes", info.memory.cache_bytes},
+            {"cache_tokens", info.limits.pages * info.limits.page_tokens},
+            {"total_bytes", info.memory.total()}}}};
 }
 
 inline std::string as_text(const json& report) {

@@ -98,11 +98,13 @@ TEST_P(Loading, ScalingThatDependsOnLengthIsChosenForEachRequest) {
     return all;
   };
   const std::vector<float> plain = first_logits(100);
-  copy.edit("config.json", {{"max_position_embeddings", 128}, {"rope_parameters", {{"rope_type", "dynamic"}, {"factor", 4}}}});
+  copy.edit("config.json", {{"max_position_embeddings", 128},
+                            {"rope_parameters", {{"rope_type", "dynamic"}, {"factor", 4}}}});
   EXPECT_TRUE(first_logits(128) == plain);
   EXPECT_FALSE(first_logits(129) == plain);
   language_model llm = load(copy);
-  const std::vector<std::vector<token_id>> prompts{{ids.begin(), ids.begin() + 20}, {ids.begin(), ids.begin() + 120}};
+  const std::vector<std::vector<token_id>> prompts{{ids.begin(), ids.begin() + 20},
+                                                   {ids.begin(), ids.begin() + 120}};
   const generate_options settings{.max_tokens = 40, .ignore_eos = true};
   const std::vector<generation> together = llm.generate_batch(prompts, settings);
   for (int i = 0; i < 2; ++i) EXPECT_EQ(together[i].token_ids, llm.generate(prompts[i], settings).token_ids);

@@ -77,7 +77,8 @@ TEST_F(Cuda, AHeadSizeThatIsNotBuiltIsNamed) {
       R"({"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 48, "num_attention_heads": 1,
                                             "intermediate_size": 8, "vocab_size": 8})",
       "test");
-  EXPECT_THAT([&] { load_random(file, options); }, fails_with("head_dim is 48", "32, 64, 80, 96, 112, 128, 256"));
+  EXPECT_THAT([&] { load_random(file, options); },
+              fails_with("head_dim is 48", "32, 64, 80, 96, 112, 128, 256"));
 }
 
 struct soft_sign {

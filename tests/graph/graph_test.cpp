@@ -141,8 +141,11 @@ RC_GTEST_PROP(Run, RepeatAndChooseMatchAPlainLoop, (std::int16_t start, std::int
 }
 
 TEST(Run, RepeatMayCarryOneKeyTwice) {
-  const auto body = [](int) { return block<in<"a", "b">, out<"c", "d">>(sum<"a", "b", "c">(), affine<"a", "d">()); };
-  const auto result = run(block<in<"x">, out<"p", "q">>(repeat<in<"x", "x">, out<"p", "q">>(4, body)), values{"x"_key = 1});
+  const auto body = [](int) {
+    return block<in<"a", "b">, out<"c", "d">>(sum<"a", "b", "c">(), affine<"a", "d">());
+  };
+  const auto result =
+      run(block<in<"x">, out<"p", "q">>(repeat<in<"x", "x">, out<"p", "q">>(4, body)), values{"x"_key = 1});
   EXPECT_EQ(result["p"_key], 8);
   EXPECT_EQ(result["q"_key], 5);
 }

@@ -49,7 +49,8 @@ class trial {
         device_norm_(std::vector<T>(norm_.begin(), norm_.end())),
         partials_(gpu_layout::attention_partials(shape_, limits_), 0xff),
         counters_(gpu_layout::attention_counters(shape_, limits_)) {
-    for (const int length : settings.lengths) inputs_.push_back(random_values(static_cast<std::size_t>(length) * shape_.qkv_width(), 0, 1.5F));
+    for (const int length : settings.lengths)
+      inputs_.push_back(random_values(static_cast<std::size_t>(length) * shape_.qkv_width(), 0, 1.5F));
     run_twin(on_host);
     for (run_of_tokens& run : runs_) {
       for (int& page : run.pages) page += settings.first_page;
@@ -63,7 +64,9 @@ class trial {
     // Single tokens at the start, on both sides of every edge, and at the end.
     const auto edges = [](int position, int length) {
       const int stride = position < 1100 ? 128 : 2048;
-      return (position + 2) % stride < 4 || length - position < 3 ? 1 : std::min(stride - ((position + 2) % stride), length - position - 2);
+      return (position + 2) % stride < 4 || length - position < 3
+                 ? 1
+                 : std::min(stride - ((position + 2) % stride), length - position - 2);
     };
     expect_same(on_gpu(edges), whole, "decode");
     fused_ = true;
@@ -89,7 +92,9 @@ class trial {
     return {norm, norm + HeadSize, 1e-6F, table_.view(frequencies)};
   }
 
-  [[nodiscard]] std::size_t pool_size(int pages) const { return static_cast<std::size_t>(pages) * settings_.page_tokens * shape_.kv_width(); }
+  [[nodiscard]] std::size_t pool_size(int pages) const {
+    return static_cast<std::size_t>(pages) * settings_.page_tokens * shape_.kv_width();
+  }
 
   void run_twin(const Variant& variant) {
     std::vector<float> keys(pool_size(limits_.pages));
@@ -101,9 +106,14 @@ class trial {
       const native_kernels::step step{batch.view(batch.words.data()), &threads};
       std::vector<float> rows = inputs_[i];
       const tensor input{rows.data(), shape_.qkv_width()};
-      native_kernels::transform_heads({input, shape_, transform(norm_.data(), table_.frequencies().data()), cache, input}, step);
-      float* output = expected_.emplace_back(static_cast<std::size_t>(runs_[i].end) * shape_.query_width()).data();
-      native_kernels::attend(attention_call<Variant>{input, shape_, cache, {output, shape_.query_width()}, variant, settings_.scale}, step);
+      native_kernels::transform_heads(
+          {input, shape_, transform(norm_.data(), table_.frequencies().data()), cache, input}, step);
+      float* output =
+          expected_.emplace_back(static_cast<std::size_t>(runs_[i].end) * shape_.query_width()).data();
+      native_kernels::attend(
+          attention_call<Variant>{
+              input, shape_, cache, {output, shape_.query_width()}, variant, settings_.scale},
+          step);
     }
   }
 
@@ -123,7 +133,8 @@ class trial {
         const int end = std::min(start + chunk(start, runs_[i].end), runs_[i].end);
         parts.push_back({start, end, runs_[i].pages, runs_[i].planned_length});
         owners.push_back(i);
-        rows.insert(rows.end(), inputs_[i].begin() + (start * shape_.qkv_width()), inputs_[i].begin() + (end * shape_.qkv_width()));
+        rows.insert(rows.end(), inputs_[i].begin() + (start * shape_.qkv_width()),
+                    inputs_[i].begin() + (end * shape_.qkv_width()));
       }
       if (parts.empty()) return outputs;
       const std::vector<T> made = step(ragged_batch(parts), rows, cache);
@@ -140,8 +151,15 @@ class trial {
     const batch_view view = batch.view(words.data());
     const device_array<T> input(rows);
     const device_array<T> output(static_cast<std::size_t>(view.tokens) * shape_.query_width(), 0xff);
-    const attention_call<Variant> call{{input.data(), shape_.qkv_width(), type_of<T>}, shape_, cache, {output.data(), shape_.query_width(), type_of<T>},
-                                       variant_, settings_.scale, partials_.data(), counters_.data(), invariant_};
+    const attention_call<Variant> call{{input.data(), shape_.qkv_width(), type_of<T>},
+                                       shape_,
+                                       cache,
+                                       {output.data(), shape_.query_width(), type_of<T>},
+                                       variant_,
+                                       settings_.scale,
+                                       partials_.data(),
+                                       counters_.data(),
+                                       invariant_};
     const head_transform heads = transform(device_norm_.data(), frequencies_.data());
     queue_.break_chain();
     if (fused_ && view.longest_chunk == 1) {
@@ -166,7 +184,9 @@ class trial {
           error += std::pow(got[i][j] - expected_[i][j], 2);
           size += std::pow(expected_[i][j], 2);
         }
-        ASSERT_LE(std::sqrt(error), (limit * std::sqrt(size)) + 1e-6) << "head size " << HeadSize << ", sequence " << i << ", position " << first / shape_.query_width();
+        ASSERT_LE(std::sqrt(error), (limit * std::sqrt(size)) + 1e-6)
+            << "head size " << HeadSize << ", sequence " << i << ", position "
+            << first / shape_.query_width();
       }
     }
   }
@@ -174,7 +194,8 @@ class trial {
   void expect_same(const results& got, const results& wanted, const char* how) const {
     for (std::size_t i = 0; i < got.size(); ++i) {
       const auto [a, b] = std::ranges::mismatch(got[i], wanted[i]);
-      ASSERT_TRUE(a == got[i].end()) << how << ": " << *a << " for " << *b << " at head size " << HeadSize << ", sequence " << i << ", position "
+      ASSERT_TRUE(a == got[i].end()) << how << ": " << *a << " for " << *b << " at head size " << HeadSize
+                                     << ", sequence " << i << ", position "
                                      << (a - got[i].begin()) / shape_.query_width();
     }
   }
@@ -209,13 +230,17 @@ void check_random_shapes() {
   std::mt19937 random(HeadSize);
   const auto pick = [&](const std::vector<int>& choices) { return choices[random() % choices.size()]; };
   for (const int rotated : {0, HeadSize, HeadSize / 4}) {
-    problem settings{pick({1, 2, 4, 5, 7}), pick({1, 2, 3}), {}, pick({16, 48, 64, 512}), 0, rotated, pick({0, 1}) == 1};
-    for (int i = pick({1, 2, 5}); i > 0; --i) settings.lengths.push_back(pick({2, 8, 16, 64, 128, 256, 512, 768}) + pick({-1, 0, 1}));
+    problem settings{pick({1, 2, 4, 5, 7}), pick({1, 2, 3}), {}, pick({16, 48, 64, 512}), 0, rotated,
+                     pick({0, 1}) == 1};
+    for (int i = pick({1, 2, 5}); i > 0; --i)
+      settings.lengths.push_back(pick({2, 8, 16, 64, 128, 256, 512, 768}) + pick({-1, 0, 1}));
     check<T, HeadSize>(settings);
   }
 }
 
-TEST_F(GpuAttention, Small) { check<__half, 64>({.group = 3, .lengths = {13, 260}, .page_tokens = 16, .rotated = 64}); }
+TEST_F(GpuAttention, Small) {
+  check<__half, 64>({.group = 3, .lengths = {13, 260}, .page_tokens = 16, .rotated = 64});
+}
 
 TEST_F(GpuAttention, EveryHeadSizeOnRandomShapes) {
   check_random_shapes<__half, 32>();
@@ -229,7 +254,8 @@ TEST_F(GpuAttention, EveryHeadSizeOnRandomShapes) {
 }
 
 TEST_F(GpuAttention, AnyRatioOfHeads) {
-  for (const auto& [group, kv_heads] : std::vector<std::pair<int, int>>{{5, 8}, {6, 4}, {7, 4}, {16, 4}, {71, 1}}) {
+  for (const auto& [group, kv_heads] :
+       std::vector<std::pair<int, int>>{{5, 8}, {6, 4}, {7, 4}, {16, 4}, {71, 1}}) {
     check<__half, 64>({.group = group, .kv_heads = kv_heads, .lengths = {300, 5, 129}, .rotated = 64});
   }
   check<__nv_bfloat16, 128>({.group = 4, .kv_heads = 8, .lengths = {700, 1, 300, 64}});
@@ -242,19 +268,25 @@ TEST_F(GpuAttention, APagePast32BitsOfOffset) {
 }
 
 TEST_F(GpuAttention, SlidingWindows) {
-  for (const int size : {1, 4, 127, 128, 129, 300}) check<__half, 64>({.group = 2, .lengths = {700, 10}}, sliding_window{size});
+  for (const int size : {1, 4, 127, 128, 129, 300})
+    check<__half, 64>({.group = 2, .lengths = {700, 10}}, sliding_window{size});
 }
 
-TEST_F(GpuAttention, Alibi) { check<__half, 64>({.group = 3, .kv_heads = 2, .lengths = {600, 77}}, alibi(6)); }
+TEST_F(GpuAttention, Alibi) {
+  check<__half, 64>({.group = 3, .kv_heads = 2, .lengths = {600, 77}}, alibi(6));
+}
 
 TEST_F(GpuAttention, SoftCapInAWindow) {
-  check<__nv_bfloat16, 256>({.group = 2, .lengths = {520}, .scale = 0.1F}, both{soft_cap(5), sliding_window{200}});
+  check<__nv_bfloat16, 256>({.group = 2, .lengths = {520}, .scale = 0.1F},
+                            both{soft_cap(5), sliding_window{200}});
 }
 
 TEST_F(GpuAttention, ASinkCountsOnceHoweverTheKeysAreSplit) {
   const std::vector<float> scores{8, -3, 10, 0};
   const device_array<float> on_device(scores);
-  trial<__half, 64, sinks>({.group = 2, .kv_heads = 2, .lengths = {1030}}, {scores.data()}, {on_device.data()}).check();
+  trial<__half, 64, sinks>({.group = 2, .kv_heads = 2, .lengths = {1030}}, {scores.data()},
+                           {on_device.data()})
+      .check();
 }
 
 /// Sees every third key, but not its own, so the first queries see none.
@@ -268,8 +300,11 @@ TEST_F(GpuAttention, AUsersVariant) { check<__half, 64>({.lengths = {515}}, dila
 
 TEST(AttentionErrors, NameWhatIsSupported) {
   const attention_call<> call{.input = {.type = element_type::f16}, .shape = {4, 2, 72}};
-  EXPECT_THAT(([&] { cuda_kernels::find_attention(call, std::integer_sequence<int, 32, 64>{}); }), fails_with("head_dim is 72", "32, 64"));
-  EXPECT_THAT(([] { cuda_kernels::check_attention<__half, 64>(attention_call<>{.shape = {7, 2, 64}}, {}, 0); }), fails_with("7 query heads and 2 KV heads", "whole ratio"));
+  EXPECT_THAT(([&] { cuda_kernels::find_attention(call, std::integer_sequence<int, 32, 64>{}); }),
+              fails_with("head_dim is 72", "32, 64"));
+  EXPECT_THAT(
+      ([] { cuda_kernels::check_attention<__half, 64>(attention_call<>{.shape = {7, 2, 64}}, {}, 0); }),
+      fails_with("7 query heads and 2 KV heads", "whole ratio"));
 }
 
 }  // namespace attention_test

@@ -19,7 +19,8 @@ using testing::FloatNear;
 using testing::Pointwise;
 
 TEST(Rotary, EveryKindMatchesTransformers) {
-  const auto cases = nlohmann::json::parse(test::read_file(STAGECRAFT_SOURCE_DIR "/tests/kernels/rotary_cases.json"));
+  const auto cases =
+      nlohmann::json::parse(test::read_file(STAGECRAFT_SOURCE_DIR "/tests/kernels/rotary_cases.json"));
   ASSERT_EQ(cases.size(), 15);
   for (const auto& one : cases) {
     const config file = config::from_text(one["config"].dump(), "case");
@@ -33,19 +34,26 @@ TEST(Rotary, EveryKindMatchesTransformers) {
       for (int j = 0; j < 32; ++j) head[j] = std::sin(static_cast<float>(j + 1));
       native_kernels::rotate({head.data(), 32}, table.view(table.frequencies().data()), position, length);
       // A frequency's last bits, times the position.
-      EXPECT_THAT(head, Pointwise(FloatNear(2e-6F + (2e-7F * position)), one["rotated"][i].get<std::vector<float>>())) << one["config"] << " at " << position;
+      EXPECT_THAT(
+          head, Pointwise(FloatNear(2e-6F + (2e-7F * position)), one["rotated"][i].get<std::vector<float>>()))
+          << one["config"] << " at " << position;
     }
   }
 }
 
 TEST(Rotary, BadScalingIsNamed) {
-  const auto read = [](const char* text) { return [text] { rotary_config(config::from_text(text, "c"), {1, 1, 8}, 64); }; };
-  EXPECT_THAT(read(R"({"rope_scaling": {"type": "linear"}})"), test::fails_with("rope_scaling.factor is missing"));
-  EXPECT_THAT(read(R"({"rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [1]}})"), test::fails_with("short_factor", "4 numbers"));
+  const auto read = [](const char* text) {
+    return [text] { rotary_config(config::from_text(text, "c"), {1, 1, 8}, 64); };
+  };
+  EXPECT_THAT(read(R"({"rope_scaling": {"type": "linear"}})"),
+              test::fails_with("rope_scaling.factor is missing"));
+  EXPECT_THAT(read(R"({"rope_scaling": {"type": "longrope", "short_factor": [1], "long_factor": [1]}})"),
+              test::fails_with("short_factor", "4 numbers"));
   EXPECT_THAT(read(R"({"partial_rotary_factor": 2})"), test::fails_with("partial_rotary_factor"));
 }
 
-/// The weights that a query at position 9 gives ten keys with these scores. Value `i` is the `i`th unit vector.
+/// The weights that a query at position 9 gives ten keys with these scores. Value `i` is the `i`th unit
+/// vector.
 template <class Variant>
 std::vector<float> weights_of(const Variant& variant, const std::vector<float>& scores, int head = 0) {
   constexpr int size = 16;
@@ -60,7 +68,12 @@ std::vector<float> weights_of(const Variant& variant, const std::vector<float>& 
   const int zero = 0;
   const int position = 9;
   const batch_view batch{{1, 1}, nullptr, nullptr, &position, &zero, nullptr, &zero, &zero};
-  native_kernels::attend(attention_call<Variant>{{queries.data(), 6 * size}, {6, 1, size}, {keys.data(), values.data(), 1, size, 16}, {output.data(), 6 * size}, variant}, {batch});
+  native_kernels::attend(attention_call<Variant>{{queries.data(), 6 * size},
+                                                 {6, 1, size},
+                                                 {keys.data(), values.data(), 1, size, 16},
+                                                 {output.data(), 6 * size},
+                                                 variant},
+                         {batch});
   return {output.begin() + (head * size), output.begin() + (head * size) + 10};
 }
 
@@ -84,8 +97,10 @@ TEST(Variants, AlibiFollowsASoftCap) {
   const std::vector<float> slopes{1.0F / 4, 1.0F / 16, 1.0F / 64, 1.0F / 256, 1.0F / 2, 1.0F / 8};
   for (int head = 0; head < 6; ++head) {
     std::vector<float> changed = some_scores;
-    for (int i = 0; i < 10; ++i) changed[i] = (3 * std::tanh(changed[i] / 3)) + (slopes[head] * static_cast<float>(i - 9));
-    EXPECT_THAT(weights_of(both{soft_cap(3), alibi(6)}, some_scores, head), Pointwise(FloatNear(1e-6F), softmax(changed)));
+    for (int i = 0; i < 10; ++i)
+      changed[i] = (3 * std::tanh(changed[i] / 3)) + (slopes[head] * static_cast<float>(i - 9));
+    EXPECT_THAT(weights_of(both{soft_cap(3), alibi(6)}, some_scores, head),
+                Pointwise(FloatNear(1e-6F), softmax(changed)));
   }
 }
 

@@ -26,7 +26,8 @@ class device_array {
     cuda_kernels::check(cudaDeviceSynchronize(), "filling");
   }
   explicit device_array(const std::vector<T>& values) : device_array(values.size()) {
-    cuda_kernels::check(cudaMemcpy(data(), values.data(), size_ * sizeof(T), cudaMemcpyHostToDevice), "copying");
+    cuda_kernels::check(cudaMemcpy(data(), values.data(), size_ * sizeof(T), cudaMemcpyHostToDevice),
+                        "copying");
     cuda_kernels::check(cudaDeviceSynchronize(), "copying");
   }
 
@@ -34,7 +35,8 @@ class device_array {
   [[nodiscard]] std::vector<T> read() const {
     std::vector<T> values(size_);
     cuda_kernels::check(cudaDeviceSynchronize(), "running");
-    cuda_kernels::check(cudaMemcpy(values.data(), data(), size_ * sizeof(T), cudaMemcpyDeviceToHost), "copying");
+    cuda_kernels::check(cudaMemcpy(values.data(), data(), size_ * sizeof(T), cudaMemcpyDeviceToHost),
+                        "copying");
     return values;
   }
 
@@ -76,7 +78,15 @@ class ragged_batch {
 
   /// `base` is where a copy of `words` lies.
   [[nodiscard]] batch_view view(const int* base) const {
-    return {shape_, nullptr, nullptr, base + starts_[0], base + starts_[1], base + starts_[2], base + starts_[3], base + starts_[4], base + starts_[5]};
+    return {shape_,
+            nullptr,
+            nullptr,
+            base + starts_[0],
+            base + starts_[1],
+            base + starts_[2],
+            base + starts_[3],
+            base + starts_[4],
+            base + starts_[5]};
   }
 
   std::vector<int> words;
@@ -87,7 +97,8 @@ class ragged_batch {
 };
 
 /// Whole sequences of these lengths, whose pages are dealt at random from `first_page` on.
-inline std::vector<run_of_tokens> deal_pages(const std::vector<int>& lengths, int page_tokens, std::mt19937& random, int first_page = 0) {
+inline std::vector<run_of_tokens> deal_pages(const std::vector<int>& lengths, int page_tokens,
+                                             std::mt19937& random, int first_page = 0) {
   std::vector<int> free;
   for (const int length : lengths) free.resize(free.size() + ceil_div(length, page_tokens));
   std::iota(free.begin(), free.end(), first_page);

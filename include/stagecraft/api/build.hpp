@@ -18,7 +18,10 @@ namespace detail {
 
 template <class Family, class Backend>
 model_definition<Backend> define(const auto& settings) {
-  return {Family::model_type, {Family::base_prefix, settings.tie_word_embeddings ? Family::embeddings : ""}, settings.vocab_size, settings.max_position_embeddings,
+  return {Family::model_type,
+          {Family::base_prefix, settings.tie_word_embeddings ? Family::embeddings : ""},
+          settings.vocab_size,
+          settings.max_position_embeddings,
           [list = std::make_shared<decltype(Family::operations(settings))>(Family::operations(settings))](
               planner<Backend>& plan) { plan.lower_model(*list); }};
 }
@@ -65,8 +68,10 @@ template <class Family, class Backend>
 std::unique_ptr<model> family_builder<Family, Backend>::build(const config& file, const tensor_source& source,
                                                               const load_options& options) {
   auto settings = Family::read(file);
-  if (settings.tie_word_embeddings && tensor_names{Family::base_prefix, Family::embeddings}.has_own_head(source)) {
-    options.events.warn("the config ties the head to the embeddings, but the checkpoint's differ; using its head");
+  if (settings.tie_word_embeddings &&
+      tensor_names{Family::base_prefix, Family::embeddings}.has_own_head(source)) {
+    options.events.warn(
+        "the config ties the head to the embeddings, but the checkpoint's differ; using its head");
     settings.tie_word_embeddings = false;
   }
   return make_model(detail::define<Family, Backend>(settings), source, options);

@@ -62,7 +62,9 @@ template <class Family, class Backend, class... Wanted>
 struct tag_for : std::type_identity<Backend> {};
 template <class Family, class First, class... Rest>
   requires(!is_prebuilt<Family, dry_run>)
-struct tag_for<Family, cuda, First, Rest...> : std::conditional_t<std::derived_from<First, cuda>, std::type_identity<First>, tag_for<Family, cuda, Rest...>> {};
+struct tag_for<Family, cuda, First, Rest...>
+    : std::conditional_t<std::derived_from<First, cuda>, std::type_identity<First>,
+                         tag_for<Family, cuda, Rest...>> {};
 
 /// The family on `Backend`, if that is among `Wanted` (or none is named) and this file can have it.
 template <class Family, class Backend, class... Wanted>

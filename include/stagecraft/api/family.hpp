@@ -25,9 +25,9 @@ struct model_outline {
   std::vector<weight_request> weights;
 };
 
-// A family is a struct with `model_type`, `base_prefix`, `embeddings`, `read(config)` and `operations(settings)`; see
-// models/llama.hpp. The two templates below are all that is compiled for it. They are defined in
-// api/build.hpp, so that a file that links them prebuilt need not parse any model or kernel.
+// A family is a struct with `model_type`, `base_prefix`, `embeddings`, `read(config)` and
+// `operations(settings)`; see models/llama.hpp. The two templates below are all that is compiled for it. They
+// are defined in api/build.hpp, so that a file that links them prebuilt need not parse any model or kernel.
 
 template <class Family>
 struct family_reader {

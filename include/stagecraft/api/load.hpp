@@ -24,7 +24,8 @@ inline std::size_t find_family(const config& file, const std::vector<std::string
   const auto found = std::ranges::find(known, file.get<std::string>("model_type"));
   if (found == known.end())
     file.reject("model_type", fmt::format("a family of this build: {}", fmt::join(known, ", ")));
-  for (const std::string_view key : {"quantization_config", "attention_chunk_size", "per_layer_config", "transformers_weights"}) {
+  for (const std::string_view key :
+       {"quantization_config", "attention_chunk_size", "per_layer_config", "transformers_weights"}) {
     if (file.has(key)) file.reject(key, "none, as it is not implemented");
   }
   if (!file.get("is_causal", true)) file.reject("is_causal", "true");
@@ -44,7 +45,9 @@ inline std::unique_ptr<model> build_model(const family_entry& family, const conf
     const std::string problem =
         family.gpu.build != nullptr ? family.gpu.problem(options) : "the cuda back end is not in this build";
     if (problem.empty()) return family.gpu.build(file, source, options);
-    require(automatic && family.host.build != nullptr && options.device == 0 && !options.type && options.stream == nullptr, "{}", problem);
+    require(automatic && family.host.build != nullptr && options.device == 0 && !options.type &&
+                options.stream == nullptr,
+            "{}", problem);
     if (family.gpu.build != nullptr) options.events.warn(problem + "; running on the CPU");
   }
   if (family.host.build == nullptr) fail("the native back end is not in this build");
@@ -52,12 +55,15 @@ inline std::unique_ptr<model> build_model(const family_entry& family, const conf
 }
 
 /// As in transformers, a generation config that names end tokens overrides the model's.
-inline std::vector<token_id> read_end_tokens(const std::filesystem::path& folder, const config& file, const observer& events) {
+inline std::vector<token_id> read_end_tokens(const std::filesystem::path& folder, const config& file,
+                                             const observer& events) {
   const std::filesystem::path path = folder / "generation_config.json";
   const config generation =
       std::filesystem::exists(std::filesystem::symlink_status(path)) ? config::from_file(path) : config();
-  for (const std::string_view key : {"repetition_penalty", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "no_repeat_ngram_size"}) {
-    const bool neutral = !generation.has(key) || (key == "repetition_penalty" && generation.get<double>(key) == 1);
+  for (const std::string_view key : {"repetition_penalty", "suppress_tokens", "begin_suppress_tokens",
+                                     "bad_words_ids", "no_repeat_ngram_size"}) {
+    const bool neutral =
+        !generation.has(key) || (key == "repetition_penalty" && generation.get<double>(key) == 1);
     if (!neutral) events.warn(fmt::format("{} sets {}, which is not applied", generation.origin(), key));
   }
   return (generation.has("eos_token_id") ? generation : file).token_ids("eos_token_id");

@@ -16,12 +16,14 @@ struct tensor_names {
   static constexpr std::string_view head = "lm_head.weight";
 
   std::string_view base_prefix;  ///< A checkpoint saved without its head leaves this off.
-  std::string_view tied_to_head;  ///< The embeddings, if the head is tied to them; either may be the one stored.
+  std::string_view
+      tied_to_head;  ///< The embeddings, if the head is tied to them; either may be the one stored.
 
   /// The name as given, if the checkpoint has no such tensor.
   [[nodiscard]] std::string find(const tensor_source& source, const std::string& name) const {
     if (source.contains(name)) return name;
-    if (name.starts_with(base_prefix) && source.contains(name.substr(base_prefix.size()))) return name.substr(base_prefix.size());
+    if (name.starts_with(base_prefix) && source.contains(name.substr(base_prefix.size())))
+      return name.substr(base_prefix.size());
     return name == tied_to_head && source.contains(std::string(head)) ? std::string(head) : name;
   }
 

@@ -23,8 +23,7 @@ class weight_loader {
  public:
   static constexpr std::size_t piece_bytes = std::size_t{4} << 20U;
 
-  weight_loader(const tensor_source& source, tensor_names names)
-      : source_(source), names_(names) {}
+  weight_loader(const tensor_source& source, tensor_names names) : source_(source), names_(names) {}
 
   /// How many of `threads` are worth using.
   static int threads_for(std::uint64_t bytes, int threads) {

@@ -70,7 +70,9 @@ struct batch_view : batch_shape {
     return pages + first_page[sequence];
   }
 
-  [[nodiscard]] STAGECRAFT_HOST_DEVICE int planned_length(int sequence) const { return planned_lengths != nullptr ? planned_lengths[sequence] : 0; }
+  [[nodiscard]] STAGECRAFT_HOST_DEVICE int planned_length(int sequence) const {
+    return planned_lengths != nullptr ? planned_lengths[sequence] : 0;
+  }
 
   STAGECRAFT_HOST_DEVICE void publish(int output, token_id token) const {
     sampled[output] = token == no_token ? 0 : token;  // A step that is already queued looks this id up.

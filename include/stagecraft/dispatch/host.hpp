@@ -10,7 +10,6 @@
 #include <string>
 #include <string_view>
 
-
 namespace stagecraft {
 
 /// The processors that this thread may run on.
@@ -43,8 +42,10 @@ inline std::size_t available_host_bytes(const std::filesystem::path& root = "/")
     if (!unified && line.find(":memory:") == std::string::npos) continue;
     const std::filesystem::path top = root / (unified ? "sys/fs/cgroup" : "sys/fs/cgroup/memory");
     for (std::filesystem::path group = line.substr(line.find(":/") + 2);; group = group.parent_path()) {
-      if (const auto limit = detail::number_in(top / group / (unified ? "memory.max" : "memory.limit_in_bytes"))) {
-        const std::size_t used = detail::number_in(top / group / "memory.stat", unified ? "anon" : "total_rss").value_or(0);
+      if (const auto limit =
+              detail::number_in(top / group / (unified ? "memory.max" : "memory.limit_in_bytes"))) {
+        const std::size_t used =
+            detail::number_in(top / group / "memory.stat", unified ? "anon" : "total_rss").value_or(0);
         available = std::min(available, *limit - std::min(*limit, used));
       }
       if (!group.has_relative_path()) break;

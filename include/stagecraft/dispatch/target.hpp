@@ -11,8 +11,8 @@ struct target {
   int tile_rows = 1;                      ///< A matrix is padded to whole tiles.
   int tile_columns = 1;
   bool fuse = false;
-  int few_tokens = 0;          ///< Up to this many tokens, a linear streams its weights once.
-  int widest_fused_norm = 0;   ///< The widest norm that such a linear has room for.
+  int few_tokens = 0;         ///< Up to this many tokens, a linear streams its weights once.
+  int widest_fused_norm = 0;  ///< The widest norm that such a linear has room for.
 };
 
 /// A kind of batch that gets a plan of its own.

@@ -272,7 +272,8 @@ inline std::string find_problem(cuda /*backend*/, const load_options& options) {
 template <std::derived_from<cuda> Backend>
 std::unique_ptr<model> make_model(const model_definition<Backend>& definition, const tensor_source& source,
                                   const load_options& options) {
-  require(options.stream != cudaStreamPerThread, "cudaStreamPerThread is another stream in each thread; pass a stream that you made");
+  require(options.stream != cudaStreamPerThread,
+          "cudaStreamPerThread is another stream in each thread; pass a stream that you made");
   const cuda_kernels::device_scope scope(options.device);
   cuda_kernels::check(cudaSetDevice(options.device), "selecting the device");
   return std::make_unique<cuda_model<Backend>>(definition, source, options);

@@ -140,7 +140,13 @@ class generator {
       const int left = static_cast<int>(wanted.prompt.size()) - current.submitted;
       const auto ids = left > 0 ? wanted.prompt.subspan(current.submitted, std::min(left, budget))
                                 : std::span(&current.next, 1);
-      chunks_.push_back({ids, current.submitted, current.pages, left <= budget ? 1 : 0, wanted.sampling, {}, current.length});
+      chunks_.push_back({ids,
+                         current.submitted,
+                         current.pages,
+                         left <= budget ? 1 : 0,
+                         wanted.sampling,
+                         {},
+                         current.length});
       budget -= static_cast<int>(ids.size());
     }
     model_.submit(chunks_);

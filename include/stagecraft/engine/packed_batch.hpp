@@ -38,7 +38,8 @@ class batch_packer {
             ints(at.sequence_of),
             ints(at.first_token),
             ints(at.first_page),
-            ints(at.pages), ints(at.planned_lengths)};
+            ints(at.pages),
+            ints(at.planned_lengths)};
   }
 
   /// `block` holds `most_bytes`.
@@ -93,7 +94,7 @@ class batch_packer {
           first_token(sequence_of + (sizeof(int) * shape.tokens)),
           first_page(first_token + (sizeof(int) * (shape.sequences + 1))),
           planned_lengths(first_page + (sizeof(int) * shape.sequences)),
- pages(planned_lengths + (sizeof(int) * shape.sequences)) {}
+          pages(planned_lengths + (sizeof(int) * shape.sequences)) {}
   };
 
   static int pages_of(const chunk& part, const model_info& info) {

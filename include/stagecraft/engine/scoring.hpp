@@ -26,7 +26,7 @@ void predict_each(model& runner, std::span<const token_id> ids, std::span<const 
                      count,
                      {},
                      targets.empty() ? targets : targets.subspan(start, count),
- length + (targets.empty() ? 0 : 1)};
+                     length + (targets.empty() ? 0 : 1)};
     runner.submit({&part, 1});
     collect(runner.wait());
   }

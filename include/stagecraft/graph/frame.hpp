@@ -145,7 +145,8 @@ class frame {
     constexpr use_facts use = info::facts.uses[Use];
     if constexpr (use.target == none) {
       return unread{};
-    } else if constexpr ((info::facts.slots[use.slot].last_use == Entry && uses_of_slot(Entry, use.slot) == 1) ||
+    } else if constexpr ((info::facts.slots[use.slot].last_use == Entry &&
+                          uses_of_slot(Entry, use.slot) == 1) ||
                          info::shape.entries[Entry].kind == entry_kind::end) {
       return std::exchange(used_cell<Use>(), std::nullopt);
     } else {

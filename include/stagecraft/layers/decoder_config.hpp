@@ -71,7 +71,8 @@ struct llama_config : decoder_config {
     c.tie_word_embeddings = file.get("tie_word_embeddings", false);
     c.rms_norm_eps = static_cast<float>(read_positive(file, "rms_norm_eps", 1e-6));
     const rotary_config rope(file, c.attention, c.max_position_embeddings);
-    if (rope.settings.width != c.attention.head_size) file.reject("partial_rotary_factor", "1 in this family");
+    if (rope.settings.width != c.attention.head_size)
+      file.reject("partial_rotary_factor", "1 in this family");
     c.rope = rope.settings;
     c.rope_type = rope.type;
     c.max_position_embeddings = rope.context;

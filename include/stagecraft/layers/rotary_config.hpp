@@ -17,10 +17,13 @@ class rotary_config {
  public:
   /// `max_positions` is the config's `max_position_embeddings`.
   rotary_config(const config& file, const head_shape& shape, int max_positions)
-      : file_(file), rope_(file.section(file.section("rope_scaling").empty() ? "rope_parameters" : "rope_scaling")), max_positions_(max_positions) {
+      : file_(file),
+        rope_(file.section(file.section("rope_scaling").empty() ? "rope_parameters" : "rope_scaling")),
+        max_positions_(max_positions) {
     settings.shape = shape;
     settings.theta = read_positive(rope_, "rope_theta", read_positive(file, "rope_theta", 10000));
-    const double part = read_positive(rope_, "partial_rotary_factor", read_positive(file, "partial_rotary_factor", 1));
+    const double part =
+        read_positive(rope_, "partial_rotary_factor", read_positive(file, "partial_rotary_factor", 1));
     if (part > 1 || shape.head_size * part < 2) file.reject("partial_rotary_factor", "a part of each head");
     settings.width = static_cast<int>(shape.head_size * part);
     context = max_positions;
@@ -33,38 +36,55 @@ class rotary_config {
 
  private:
   [[nodiscard]] int original_positions() const {
-    return file_.size("original_max_position_embeddings", rope_.size("original_max_position_embeddings", max_positions_));
+    return file_.size("original_max_position_embeddings",
+                      rope_.size("original_max_position_embeddings", max_positions_));
   }
-  [[nodiscard]] double factor_or_ratio() const { return read_positive(rope_, "factor", 1.0 * max_positions_ / original_positions()); }
+  [[nodiscard]] double factor_or_ratio() const {
+    return read_positive(rope_, "factor", 1.0 * max_positions_ / original_positions());
+  }
   [[nodiscard]] std::optional<double> attention_factor() const {
-    return rope_.has("attention_factor") ? std::optional(read_positive(rope_, "attention_factor")) : std::nullopt;
+    return rope_.has("attention_factor") ? std::optional(read_positive(rope_, "attention_factor"))
+                                         : std::nullopt;
   }
   [[nodiscard]] std::vector<double> factors(std::string_view key) const {
     auto all = rope_.get<std::vector<double>>(key);
-    if (std::ssize(all) != settings.width / 2 || std::ranges::any_of(all, [](double factor) { return factor <= 0; })) {
+    if (std::ssize(all) != settings.width / 2 ||
+        std::ranges::any_of(all, [](double factor) { return factor <= 0; })) {
       rope_.reject(key, fmt::format("{} numbers above 0", settings.width / 2));
     }
     return all;
   }
-  void stretch(double positions) { context = static_cast<int>(std::clamp<double>(positions, max_positions_, config::max_size)); }
+  void stretch(double positions) {
+    context = static_cast<int>(std::clamp<double>(positions, max_positions_, config::max_size));
+  }
 
   void read_scaling() {
     const std::string_view type_key = rope_.has("rope_type") ? "rope_type" : "type";
     type = rope_.get(type_key, "default");
     if (type == "linear" || type == "dynamic") {
       const double factor = read_positive(rope_, "factor");
-      settings.scaling = type == "linear" ? rotary_scaling(linear_scaling{factor}) : dynamic_scaling{factor, max_positions_};
+      settings.scaling =
+          type == "linear" ? rotary_scaling(linear_scaling{factor}) : dynamic_scaling{factor, max_positions_};
       stretch(factor * max_positions_);
     } else if (type == "yarn") {
-      settings.scaling = yarn_scaling{factor_or_ratio(), original_positions(), read_positive(rope_, "beta_fast", 32), read_positive(rope_, "beta_slow", 1),
-                                      rope_.get("truncate", true), rope_.get("mscale", 0.0), rope_.get("mscale_all_dim", 0.0), attention_factor()};
+      settings.scaling = yarn_scaling{factor_or_ratio(),
+                                      original_positions(),
+                                      read_positive(rope_, "beta_fast", 32),
+                                      read_positive(rope_, "beta_slow", 1),
+                                      rope_.get("truncate", true),
+                                      rope_.get("mscale", 0.0),
+                                      rope_.get("mscale_all_dim", 0.0),
+                                      attention_factor()};
       stretch(factor_or_ratio() * original_positions());
     } else if (type == "llama3") {
-      const llama3_scaling scaling{read_positive(rope_, "factor"), read_positive(rope_, "low_freq_factor"), read_positive(rope_, "high_freq_factor"), original_positions()};
-      if (scaling.high_freq_factor <= scaling.low_freq_factor) rope_.reject("high_freq_factor", "more than low_freq_factor");
+      const llama3_scaling scaling{read_positive(rope_, "factor"), read_positive(rope_, "low_freq_factor"),
+                                   read_positive(rope_, "high_freq_factor"), original_positions()};
+      if (scaling.high_freq_factor <= scaling.low_freq_factor)
+        rope_.reject("high_freq_factor", "more than low_freq_factor");
       settings.scaling = scaling;
     } else if (type == "longrope") {
-      settings.scaling = longrope_scaling{factors("short_factor"), factors("long_factor"), factor_or_ratio(), original_positions(), attention_factor()};
+      settings.scaling = longrope_scaling{factors("short_factor"), factors("long_factor"), factor_or_ratio(),
+                                          original_positions(), attention_factor()};
     } else if (type != "default") {
       rope_.reject(type_key, "default, linear, dynamic, yarn, llama3 or longrope");
     }

@@ -19,7 +19,8 @@ template <fixed_string In, fixed_string Out, class Variant = causal>
 class attention : public tensor_op<"attention", role::attention, Out, In> {
  public:
   /// A `scale` of 0 means head_size ^ -0.5.
-  explicit attention(head_shape shape, Variant variant = {}, float scale = 0) : shape_(shape), variant_(std::move(variant)), scale_(scale) {}
+  explicit attention(head_shape shape, Variant variant = {}, float scale = 0)
+      : shape_(shape), variant_(std::move(variant)), scale_(scale) {}
 
   tensor lower(auto& plan, const tensor& input) const { return emit(plan, describe(plan, input)); }
 
@@ -33,10 +34,13 @@ class attention : public tensor_op<"attention", role::attention, Out, In> {
   template <class Plan>
   tensor emit(Plan& plan, const heads_call& heads) const {
     const tensor output = plan.allocate(shape_.query_width(), row_kind::tokens, heads.input.type);
-    attention_call<decltype(variant_for(plan))> call{heads.input, shape_, heads.cache, output, variant_for(plan), scale_};
+    attention_call<decltype(variant_for(plan))> call{heads.input,       shape_, heads.cache, output,
+                                                     variant_for(plan), scale_};
     if constexpr (Plan::backend::fuses) {
-      call.partials = static_cast<float*>(plan.scratch(gpu_layout::attention_partials(shape_, plan.limits()) * sizeof(float)));
-      call.counters = static_cast<unsigned*>(plan.zeros(gpu_layout::attention_counters(shape_, plan.limits()) * sizeof(unsigned)));
+      call.partials = static_cast<float*>(
+          plan.scratch(gpu_layout::attention_partials(shape_, plan.limits()) * sizeof(float)));
+      call.counters = static_cast<unsigned*>(
+          plan.zeros(gpu_layout::attention_counters(shape_, plan.limits()) * sizeof(unsigned)));
       // With one new token in each sequence, no query needs a key that another block appends.
       if (plan.device().fuse && plan.kind().one_token_each) {
         plan.launch(decode_attention_call<decltype(call.variant)>{call, heads.transform});

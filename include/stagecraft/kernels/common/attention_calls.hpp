@@ -30,7 +30,8 @@ struct heads_call {
   tensor output = {};
 };
 
-/// Causal attention of the queries that start each row of `input`, over a cache that holds their own keys too.
+/// Causal attention of the queries that start each row of `input`, over a cache that holds their own keys
+/// too.
 template <class Variant = causal>
 struct attention_call {
   static constexpr std::string_view kernel_name = "attention";
@@ -47,7 +48,9 @@ struct attention_call {
   /// Whether a query gets the same bits in prefill as in decode. Prefill is faster without.
   bool invariant = true;
 
-  [[nodiscard]] float score_scale() const { return scale != 0 ? scale : 1 / std::sqrt(static_cast<float>(shape.head_size)); }
+  [[nodiscard]] float score_scale() const {
+    return scale != 0 ? scale : 1 / std::sqrt(static_cast<float>(shape.head_size));
+  }
 };
 
 /// A `heads_call` and an `attention_call` in one, for one new token in each sequence. `input` has the
@@ -60,7 +63,8 @@ struct decode_attention_call : attention_call<Variant> {
 
 inline void require_head_ratio(std::string_view op, const head_shape& shape) {
   require(shape.heads > 0 && shape.kv_heads > 0 && shape.heads % shape.kv_heads == 0,
-          "{}: {} query heads and {} KV heads; any whole ratio works, but this is none", op, shape.heads, shape.kv_heads);
+          "{}: {} query heads and {} KV heads; any whole ratio works, but this is none", op, shape.heads,
+          shape.kv_heads);
 }
 
 }  // namespace stagecraft

@@ -38,7 +38,8 @@ concept has_sink = requires(const Variant& variant) {
 };
 
 template <class Variant>
-STAGECRAFT_HOST_DEVICE float score_of([[maybe_unused]] const Variant& variant, float scaled, [[maybe_unused]] const score_place& place) {
+STAGECRAFT_HOST_DEVICE float score_of([[maybe_unused]] const Variant& variant, float scaled,
+                                      [[maybe_unused]] const score_place& place) {
   if constexpr (changes_scores<Variant>) {
     return variant.score(scaled, place);
   } else {

@@ -25,13 +25,20 @@ struct rotation {
   [[nodiscard]] STAGECRAFT_HOST_DEVICE float frequency(int pair, int planned_length) const {
     if (longest_short == 0 || planned_length <= longest_short) return frequencies[pair];
     if (dynamic_factor == 0) return frequencies[pairs + pair];
-    const float stretch = fmaf(dynamic_factor, static_cast<float>(planned_length - longest_short) / static_cast<float>(longest_short), 1);
-    return frequencies[pairs + pair] * exp2f(log2f(stretch) * static_cast<float>(pair) / static_cast<float>(1 - pairs));
+    const float stretch =
+        fmaf(dynamic_factor,
+             static_cast<float>(planned_length - longest_short) / static_cast<float>(longest_short), 1);
+    return frequencies[pairs + pair] *
+           exp2f(log2f(stretch) * static_cast<float>(pair) / static_cast<float>(1 - pairs));
   }
 
   /// Every element of a head is in one pair, whether that turns or not.
-  [[nodiscard]] STAGECRAFT_HOST_DEVICE int first_of(int pair) const { return interleaved || pair >= pairs ? 2 * pair : pair; }
-  [[nodiscard]] STAGECRAFT_HOST_DEVICE int second_of(int pair) const { return interleaved || pair >= pairs ? (2 * pair) + 1 : pair + pairs; }
+  [[nodiscard]] STAGECRAFT_HOST_DEVICE int first_of(int pair) const {
+    return interleaved || pair >= pairs ? 2 * pair : pair;
+  }
+  [[nodiscard]] STAGECRAFT_HOST_DEVICE int second_of(int pair) const {
+    return interleaved || pair >= pairs ? (2 * pair) + 1 : pair + pairs;
+  }
 };
 
 // The kinds of scaling, with the fields of a config's `rope_scaling`.
@@ -72,7 +79,8 @@ struct longrope_scaling {
   std::optional<double> attention_factor = {};
 };
 
-using rotary_scaling = std::variant<std::monostate, linear_scaling, dynamic_scaling, yarn_scaling, llama3_scaling, longrope_scaling>;
+using rotary_scaling = std::variant<std::monostate, linear_scaling, dynamic_scaling, yarn_scaling,
+                                    llama3_scaling, longrope_scaling>;
 
 /// Works out a `rotation` on the host.
 class rotation_table {
@@ -80,7 +88,8 @@ class rotation_table {
   /// `width` is how many elements of each head turn.
   rotation_table(int width, double theta, const rotary_scaling& scaling = {}, bool interleaved = false)
       : settings_{.pairs = width / 2, .interleaved = interleaved}, theta_(theta) {
-    require(width > 0 && width % 2 == 0, "rotary: the rotated width is {}; it must be even and above 0", width);
+    require(width > 0 && width % 2 == 0, "rotary: the rotated width is {}; it must be even and above 0",
+            width);
     for (int i = 0; i < width; ++i) {
       // Rounded step by step as in transformers: far into a context, a frequency's last bit shows.
       const float exponent = static_cast<float>(2 * (i % settings_.pairs)) / static_cast<float>(width);
@@ -122,14 +131,21 @@ class rotation_table {
 
   void scale(const yarn_scaling& by) {
     const auto pair_with = [&](double turns) {
-      return settings_.pairs * std::log(by.original_max_position_embeddings / (2 * std::numbers::pi * turns)) / std::log(theta_);
+      return settings_.pairs *
+             std::log(by.original_max_position_embeddings / (2 * std::numbers::pi * turns)) /
+             std::log(theta_);
     };
-    const double low = std::max(by.truncate ? std::floor(pair_with(by.beta_fast)) : pair_with(by.beta_fast), 0.0);
-    const double high = std::min(by.truncate ? std::ceil(pair_with(by.beta_slow)) : pair_with(by.beta_slow), (2.0 * settings_.pairs) - 1);
+    const double low =
+        std::max(by.truncate ? std::floor(pair_with(by.beta_fast)) : pair_with(by.beta_fast), 0.0);
+    const double high = std::min(by.truncate ? std::ceil(pair_with(by.beta_slow)) : pair_with(by.beta_slow),
+                                 (2.0 * settings_.pairs) - 1);
     slow_down(by.factor, [&](int pair, double) { return (pair - low) / (high == low ? 0.001 : high - low); });
-    const auto gain = [&](double weight) { return by.factor <= 1 ? 1 : (0.1 * weight * std::log(by.factor)) + 1; };
+    const auto gain = [&](double weight) {
+      return by.factor <= 1 ? 1 : (0.1 * weight * std::log(by.factor)) + 1;
+    };
     const bool weighted = by.mscale != 0 && by.mscale_all_dim != 0;
-    settings_.multiplier = static_cast<float>(by.attention_factor.value_or(weighted ? gain(by.mscale) / gain(by.mscale_all_dim) : gain(1)));
+    settings_.multiplier = static_cast<float>(
+        by.attention_factor.value_or(weighted ? gain(by.mscale) / gain(by.mscale_all_dim) : gain(1)));
   }
 
   void scale(const llama3_scaling& by) {
@@ -141,14 +157,17 @@ class rotation_table {
 
   void scale(const longrope_scaling& by) {
     const std::size_t pairs = settings_.pairs;
-    require(by.short_factor.size() == pairs && by.long_factor.size() == pairs, "rotary: short_factor and long_factor have {} and {} entries; {} pairs turn",
+    require(by.short_factor.size() == pairs && by.long_factor.size() == pairs,
+            "rotary: short_factor and long_factor have {} and {} entries; {} pairs turn",
             by.short_factor.size(), by.long_factor.size(), pairs);
     for (std::size_t i = 0; i < pairs; ++i) {
       frequencies_[i] /= static_cast<float>(by.short_factor[i]);
       frequencies_[pairs + i] /= static_cast<float>(by.long_factor[i]);
     }
     settings_.longest_short = by.original_max_position_embeddings;
-    const double gain = by.factor <= 1 ? 1 : std::sqrt(1 + (std::log(by.factor) / std::log(by.original_max_position_embeddings)));
+    const double gain =
+        by.factor <= 1 ? 1
+                       : std::sqrt(1 + (std::log(by.factor) / std::log(by.original_max_position_embeddings)));
     settings_.multiplier = static_cast<float>(by.attention_factor.value_or(gain));
   }
 

@@ -20,9 +20,13 @@ class phase_barrier {
   /// `address` is that of a 64-bit word in shared memory.
   __device__ explicit phase_barrier(std::uint32_t address) : address_(address) {}
 
-  __device__ void init(int arrivals) const { asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory"); }
+  __device__ void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
 
-  __device__ void arrive() const { asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address()) : "memory"); }
+  __device__ void arrive() const {
+    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address()) : "memory");
+  }
 
   __device__ void arrive_expecting([[maybe_unused]] int bytes) const {
 #if __CUDA_ARCH__ >= 900
@@ -33,9 +37,17 @@ class phase_barrier {
   /// Waits for the end of a phase. On a new barrier, phase 1 counts as over.
   __device__ void wait(int phase) const {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(address()), "r"(phase) : "memory");
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }" ::
+            "r"(address()),
+        "r"(phase)
+        : "memory");
 #else
-    asm volatile("{ .reg .pred done; again: mbarrier.test_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(address()), "r"(phase) : "memory");
+    asm volatile(
+        "{ .reg .pred done; again: mbarrier.test_wait.parity.shared.b64 done, [%0], %1; @!done bra again; "
+        "}" ::"r"(address()),
+        "r"(phase)
+        : "memory");
 #endif
   }
 
@@ -49,7 +61,8 @@ class barrier_array {
  public:
   /// A whole warp calls this. The shuffle keeps the address in a register: left to itself, ptxas works it out
   /// again before each use, from a special register that is slow to read.
-  __device__ explicit barrier_array(std::uint64_t* words) : first_(__shfl_sync(all_lanes, shared_address(words), 0)) {}
+  __device__ explicit barrier_array(std::uint64_t* words)
+      : first_(__shfl_sync(all_lanes, shared_address(words), 0)) {}
 
   __device__ phase_barrier operator[](int index) const { return phase_barrier(first_ + (8 * index)); }
 
@@ -70,8 +83,12 @@ struct ring_cursor {
 };
 
 /// A barrier for `threads` of a block's threads. Ids run from 1 to 15.
-__device__ inline void sync_some(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
-__device__ inline void arrive_at(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+__device__ inline void sync_some(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+__device__ inline void arrive_at(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
 
 #if __CUDA_ARCH__ >= 900
 
@@ -88,15 +105,19 @@ __device__ inline std::uint64_t reread_policy() {
 }
 
 /// Addresses and `bytes` are multiples of 16. The bytes arrive at `done`.
-__device__ inline void copy_bulk(void* target, const void* source, int bytes, phase_barrier done, std::uint64_t policy) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(target)),
-               "l"(source), "r"(bytes), "r"(done.address()), "l"(policy)
-               : "memory");
+__device__ inline void copy_bulk(void* target, const void* source, int bytes, phase_barrier done,
+                                 std::uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "[%3], %4;" ::"r"(shared_address(target)),
+      "l"(source), "r"(bytes), "r"(done.address()), "l"(policy)
+      : "memory");
 }
 
 /// Brings memory into L2. That is safe even while another kernel writes it.
 __device__ inline void prefetch_bulk(const void* source, int bytes, std::uint64_t policy) {
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source), "r"(bytes), "l"(policy));
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source), "r"(bytes),
+               "l"(policy));
 }
 
 #endif

@@ -16,19 +16,27 @@ namespace cuda_kernels {
 
 template <class T, int HeadSize, class Variant>
 void check_attention(const attention_call<Variant>& call, const batch_view& batch, int input_width) {
-  static_assert(HeadSize % 16 == 0 && HeadSize > 0 && HeadSize <= 256, "stagecraft: a head size is a multiple of 16 up to 256");
+  static_assert(HeadSize % 16 == 0 && HeadSize > 0 && HeadSize <= 256,
+                "stagecraft: a head size is a multiple of 16 up to 256");
   const head_shape& shape = call.shape;
   require_head_ratio("attention", shape);
-  require(shape.head_size == HeadSize, "attention: head_dim is {}; this kernel is for {}", shape.head_size, HeadSize);
+  require(shape.head_size == HeadSize, "attention: head_dim is {}; this kernel is for {}", shape.head_size,
+          HeadSize);
   require_cache_fits(call.cache, shape);
   require(call.scale >= 0, "attention: the scale is {}; it must not be negative", call.scale);
-  require(call.counters != nullptr && call.partials != nullptr, "attention: the call has no partials or no counters");
-  require(shape.group() <= 4096, "attention: {} query heads share a KV head; the limit is 4096", shape.group());
+  require(call.counters != nullptr && call.partials != nullptr,
+          "attention: the call has no partials or no counters");
+  require(shape.group() <= 4096, "attention: {} query heads share a KV head; the limit is 4096",
+          shape.group());
   require(batch.sequences <= 65535, "attention: {} sequences; the limit is 65535", batch.sequences);
-  for (const auto& [values, width] : std::array{std::pair(call.input, input_width), std::pair(call.output, shape.query_width())}) {
-    require(values.type == (is_bf16<T> ? element_type::bf16 : element_type::f16), "attention: a tensor is {}, which is not this kernel's type", name_of(values.type));
-    require(values.width >= width && values.width % 8 == 0 && reinterpret_cast<std::uintptr_t>(values.data) % 16 == 0,
-            "attention: a tensor's width is {}; its rows need {} elements, and to be aligned to 16 bytes", values.width, width);
+  for (const auto& [values, width] :
+       std::array{std::pair(call.input, input_width), std::pair(call.output, shape.query_width())}) {
+    require(values.type == (is_bf16<T> ? element_type::bf16 : element_type::f16),
+            "attention: a tensor is {}, which is not this kernel's type", name_of(values.type));
+    require(values.width >= width && values.width % 8 == 0 &&
+                reinterpret_cast<std::uintptr_t>(values.data) % 16 == 0,
+            "attention: a tensor's width is {}; its rows need {} elements, and to be aligned to 16 bytes",
+            values.width, width);
   }
 }
 
@@ -44,7 +52,8 @@ void attend(const attention_call<Variant>& call, const batch_view& batch, launch
 template <class T, int HeadSize, class Variant>
 void attend(const decode_attention_call<Variant>& call, const batch_view& batch, launcher& queue) {
   check_attention<T, HeadSize>(call, batch, call.shape.qkv_width());
-  require(batch.tokens == batch.sequences, "decode_attention: {} sequences have {} new tokens", batch.sequences, batch.tokens);
+  require(batch.tokens == batch.sequences, "decode_attention: {} sequences have {} new tokens",
+          batch.sequences, batch.tokens);
   if (batch.tokens > 0) launch_split_attention<T, HeadSize>(call, true, batch, queue);
 }
 
@@ -57,7 +66,8 @@ auto find_attention(const Call& call, std::integer_sequence<int, Sizes...> /*siz
     ((call.shape.head_size == Sizes ? match = static_cast<function>(&attend<T, Sizes>) : match), ...);
     return match;
   });
-  require(found != nullptr, "attention: head_dim is {}; this build has {}", call.shape.head_size, fmt::join({Sizes...}, ", "));
+  require(found != nullptr, "attention: head_dim is {}; this build has {}", call.shape.head_size,
+          fmt::join({Sizes...}, ", "));
   return found;
 }
 

@@ -27,7 +27,8 @@ struct chunk_product {
     const std::uint64_t descriptor = wgmma::describe_swizzled(tile);
     wgmma::begin(sums);
 #pragma unroll
-    for (int step = 0; step < 4; ++step) wgmma::multiply_add<T, Tokens, false>(sums, weights[step], descriptor + (step * 2));
+    for (int step = 0; step < 4; ++step)
+      wgmma::multiply_add<T, Tokens, false>(sums, weights[step], descriptor + (step * 2));
     wgmma::commit();
 #else
 #pragma unroll

@@ -12,8 +12,8 @@
 namespace stagecraft {
 namespace cuda_kernels {
 
-/// One warp applies a `head_transform` at one position, to heads of up to 64 * `Slots` elements. In each slot a
-/// lane has two elements that turn together. Making it needs no input.
+/// One warp applies a `head_transform` at one position, to heads of up to 64 * `Slots` elements. In each slot
+/// a lane has two elements that turn together. Making it needs no input.
 template <class T, int Slots>
 class warp_transform {
  public:
@@ -35,7 +35,8 @@ class warp_transform {
       }
       if (pair >= rotary.pairs) continue;
       // The angle is rounded as transformers rounds it, and then brought into one turn without further loss.
-      const double turns = __fmul_rn(static_cast<float>(position), rotary.frequency(pair, planned_length)) * (std::numbers::inv_pi / 2);
+      const double turns = __fmul_rn(static_cast<float>(position), rotary.frequency(pair, planned_length)) *
+                           (std::numbers::inv_pi / 2);
       float2& turn = turn_[slot];
       sincospif(static_cast<float>(2 * (turns - rint(turns))), &turn.y, &turn.x);
       turn = {turn.x * rotary.multiplier, turn.y * rotary.multiplier};
@@ -47,7 +48,9 @@ class warp_transform {
 #pragma unroll
     for (int slot = 0; slot < Slots; ++slot) {
       values.pairs[slot] = load_pair(source, slot);
-      if (norms() && has(slot)) values.in_order[slot] = reinterpret_cast<const std::uint32_t*>(source)[(slot * warp_size) + lane_index()];
+      if (norms() && has(slot))
+        values.in_order[slot] =
+            reinterpret_cast<const std::uint32_t*>(source)[(slot * warp_size) + lane_index()];
     }
     return values;
   }
@@ -75,14 +78,19 @@ class warp_transform {
 
   /// Stores a head as row `row` of a run in the cache's layout.
   __device__ void store_cached(const head& values, T* run, int row, bool is_value) const {
-    store(values, run + gpu_layout::key_index(row, 0, head_size_),
-          [&](unsigned column) { return gpu_layout::key_index(0, (is_value ? gpu_layout::value_column(column) : column) % 256, 0); });
+    store(values, run + gpu_layout::key_index(row, 0, head_size_), [&](unsigned column) {
+      return gpu_layout::key_index(0, (is_value ? gpu_layout::value_column(column) : column) % 256, 0);
+    });
   }
 
  private:
   [[nodiscard]] __device__ bool norms() const { return settings_.query_norm != nullptr; }
-  [[nodiscard]] __device__ bool has(int slot) const { return 2 * ((slot * warp_size) + lane_index()) < head_size_; }
-  [[nodiscard]] __device__ float2 load_pair(const T* source, int slot) const { return {source[columns_[slot].x], source[columns_[slot].y]}; }
+  [[nodiscard]] __device__ bool has(int slot) const {
+    return 2 * ((slot * warp_size) + lane_index()) < head_size_;
+  }
+  [[nodiscard]] __device__ float2 load_pair(const T* source, int slot) const {
+    return {source[columns_[slot].x], source[columns_[slot].y]};
+  }
 
   __device__ void normalize(head& values, bool is_query) const {
     float sum = 0;
@@ -113,7 +121,8 @@ inline constexpr int heads_warps = 4;
 
 /// A block for each token.
 template <class T, int Slots>
-__global__ __launch_bounds__(heads_warps* warp_size) void heads_kernel(const __grid_constant__ heads_call call, const __grid_constant__ batch_view batch) {
+__global__ __launch_bounds__(heads_warps* warp_size) void heads_kernel(
+    const __grid_constant__ heads_call call, const __grid_constant__ batch_view batch) {
   using transform_type = warp_transform<T, Slots>;
   let_next_kernel_start();
   const int token = static_cast<int>(blockIdx.x);
@@ -133,7 +142,8 @@ __global__ __launch_bounds__(heads_warps* warp_size) void heads_kernel(const __g
   for (int first = warp_index() * together; first < heads; first += heads_warps * together) {
     typename transform_type::head values[together];
 #pragma unroll
-    for (int i = 0; i < together; ++i) values[i] = transform.load(call.input.row<T>(token) + (min(first + i, heads - 1) * size));
+    for (int i = 0; i < together; ++i)
+      values[i] = transform.load(call.input.row<T>(token) + (min(first + i, heads - 1) * size));
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < together; ++i) {
@@ -141,31 +151,38 @@ __global__ __launch_bounds__(heads_warps* warp_size) void heads_kernel(const __g
       if (head >= heads) break;
       const bool is_value = head >= first_value;
       if (!is_value) transform.apply(values[i], head < first_key);
-      transform.store(values[i], call.output.row<T>(token) + (head * size), [](int column) { return column; });
+      transform.store(values[i], call.output.row<T>(token) + (head * size),
+                      [](int column) { return column; });
       if (!appends || head < first_key) continue;
       const std::int64_t kv_head = head - (is_value ? first_value : first_key);
       T* const pool = static_cast<T*>(is_value ? call.cache.values : call.cache.keys);
-      transform.store_cached(values[i], pool + run + (kv_head * call.cache.page_tokens * size), position % 8, is_value);
+      transform.store_cached(values[i], pool + run + (kv_head * call.cache.page_tokens * size), position % 8,
+                             is_value);
     }
   }
 }
 
 /// Throws unless the kernels can use the cache for these heads.
 inline void require_cache_fits(const kv_cache_view& cache, const head_shape& shape) {
-  require(cache.page_tokens > 0 && cache.page_tokens % 16 == 0, "attention: a page has {} tokens; the cuda back end needs a multiple of 16", cache.page_tokens);
-  require(cache.kv_heads == shape.kv_heads && cache.head_size == shape.head_size, "attention: the cache has {} heads of {}; the call has {} of {}",
-          cache.kv_heads, cache.head_size, shape.kv_heads, shape.head_size);
+  require(cache.page_tokens > 0 && cache.page_tokens % 16 == 0,
+          "attention: a page has {} tokens; the cuda back end needs a multiple of 16", cache.page_tokens);
+  require(cache.kv_heads == shape.kv_heads && cache.head_size == shape.head_size,
+          "attention: the cache has {} heads of {}; the call has {} of {}", cache.kv_heads, cache.head_size,
+          shape.kv_heads, shape.head_size);
 }
 
 /// Norms and rotates a batch's queries and keys, and appends its keys and values to the cache.
 template <class T>
 void transform_heads(const heads_call& call, const batch_view& batch, launcher& queue) {
   const int size = call.shape.head_size;
-  require(size > 0 && size % 16 == 0 && size <= 256, "heads: head_dim is {}; the cuda back end needs a multiple of 16 up to 256", size);
-  require(2 * call.transform.rotary.pairs <= size, "rotary: {} elements turn, but head_dim is {}", 2 * call.transform.rotary.pairs, size);
+  require(size > 0 && size % 16 == 0 && size <= 256,
+          "heads: head_dim is {}; the cuda back end needs a multiple of 16 up to 256", size);
+  require(2 * call.transform.rotary.pairs <= size, "rotary: {} elements turn, but head_dim is {}",
+          2 * call.transform.rotary.pairs, size);
   if (call.cache.keys != nullptr) require_cache_fits(call.cache, call.shape);
   if (batch.tokens == 0) return;
-  queue.launch(size <= 64 ? &heads_kernel<T, 1> : (size <= 128 ? &heads_kernel<T, 2> : &heads_kernel<T, 4>), {dim3(batch.tokens), heads_warps * warp_size}, call, batch);
+  queue.launch(size <= 64 ? &heads_kernel<T, 1> : (size <= 128 ? &heads_kernel<T, 2> : &heads_kernel<T, 4>),
+               {dim3(batch.tokens), heads_warps * warp_size}, call, batch);
 }
 
 }  // namespace cuda_kernels

@@ -10,9 +10,9 @@
 #include "stagecraft/kernels/cuda/wgmma.cuh"
 
 /// Prefill attention on wgmma, after FlashAttention-3 (Shah and others, 2024). A block stays on its processor
-/// and claims tiles of queries, the longest of each sequence first. One warp fetches keys and one values; groups
-/// of four warps take 64 queries each, and take turns on the tensor cores, so that one's softmax runs under
-/// another's products. The key tiles of all of a block's claims form one stream, so it never drains.
+/// and claims tiles of queries, the longest of each sequence first. One warp fetches keys and one values;
+/// groups of four warps take 64 queries each, and take turns on the tensor cores, so that one's softmax runs
+/// under another's products. The key tiles of all of a block's claims form one stream, so it never drains.
 namespace stagecraft::cuda_kernels {
 
 template <int HeadSize, class Variant>
@@ -29,7 +29,8 @@ struct hopper_block {
   static constexpr int slots = HeadSize <= 96 ? 3 : 2;  ///< For keys, and as many for values.
   static constexpr int ring_bytes = slots * key_tile * HeadSize * 2;
   static constexpr int query_bytes = group_queries * HeadSize * 2;
-  static constexpr int earlier_bytes = group_queries * HeadSize * 4;  ///< The merged sums of earlier segments.
+  static constexpr int earlier_bytes =
+      group_queries * HeadSize * 4;  ///< The merged sums of earlier segments.
 };
 
 /// The tiles that a block has claimed, on their way from its producer to its consumers.
@@ -59,12 +60,17 @@ struct hopper_geometry {
 /// One warp claims tiles for the block, and ends with an empty one. It claims each only when `wanted` says
 /// that the last is nearly fetched, which balances the blocks.
 template <class T, int HeadSize, class Variant>
-__device__ void claim_tiles(const attention_call<Variant>& call, const batch_view& batch, const hopper_geometry& geometry, const claimed_tiles& claimed) {
+__device__ void claim_tiles(const attention_call<Variant>& call, const batch_view& batch,
+                            const hopper_geometry& geometry, const claimed_tiles& claimed) {
   using block = hopper_block<HeadSize, Variant>;
   const int size = geometry.groups * block::group_queries;
-  const auto start_of = [&](int sequence) { return first_place(batch.first_token[sequence], sequence, call.shape.group(), size); };
+  const auto start_of = [&](int sequence) {
+    return first_place(batch.first_token[sequence], sequence, call.shape.group(), size);
+  };
   // Each claim that is in range is followed by one increment, so the counter wraps to zero with the last.
-  const auto claim_another = [&] { return static_cast<int>(gridDim.x + atomicInc(call.counters, geometry.claims - 1)); };
+  const auto claim_another = [&] {
+    return static_cast<int>(gridDim.x + atomicInc(call.counters, geometry.claims - 1));
+  };
   ring_cursor next;
 #pragma unroll 1
   for (int round = 0;; ++round, next.advance(claimed_tiles::slots)) {
@@ -73,13 +79,15 @@ __device__ void claim_tiles(const attention_call<Variant>& call, const batch_vie
     query_tile& tile = claimed.tiles[next.slot];
     if (lane_index() == 0) {
       tile.count = 0;
-      for (int claim = round == 0 ? static_cast<int>(blockIdx.x) : claim_another(); claim < geometry.claims; claim = claim_another()) {
+      for (int claim = round == 0 ? static_cast<int>(blockIdx.x) : claim_another(); claim < geometry.claims;
+           claim = claim_another()) {
         const int place = claim / call.shape.kv_heads;
         int sequence = 0;
         for (int step = 1 << (31 - __clz(batch.sequences)); step > 0; step /= 2) {
           if (sequence + step < batch.sequences && start_of(sequence + step) <= place) sequence += step;
         }
-        tile = query_tile::make(batch, call.shape, call.variant, block::key_tile, sequence, claim % call.shape.kv_heads, place - start_of(sequence), size);
+        tile = query_tile::make(batch, call.shape, call.variant, block::key_tile, sequence,
+                                claim % call.shape.kv_heads, place - start_of(sequence), size);
         if (tile.count > 0) break;
       }
       claimed.barriers.full(next.slot).arrive();
@@ -87,7 +95,9 @@ __device__ void claim_tiles(const attention_call<Variant>& call, const batch_vie
     __syncwarp();
     if (tile.count <= 0) return;
     for (int token = tile.token_of(0) + lane_index(); token <= tile.token_of(size); token += warp_size) {
-      prefetch_bulk(call.input.template row<T>(tile.first_token + token) + (tile.kv_head * tile.group * HeadSize), tile.group * HeadSize * 2, reread_policy());
+      prefetch_bulk(
+          call.input.template row<T>(tile.first_token + token) + (tile.kv_head * tile.group * HeadSize),
+          tile.group * HeadSize * 2, reread_policy());
     }
     __syncwarp();
   }
@@ -95,7 +105,8 @@ __device__ void claim_tiles(const attention_call<Variant>& call, const batch_vie
 
 /// One warp fetches the keys of the claimed tiles, and another their values.
 template <class T, int HeadSize>
-__device__ void fetch_tiles(const kv_cache_view& cache, bool keys, const batch_view& batch, kv_ring<T, HeadSize> ring, const claimed_tiles& claimed) {
+__device__ void fetch_tiles(const kv_cache_view& cache, bool keys, const batch_view& batch,
+                            kv_ring<T, HeadSize> ring, const claimed_tiles& claimed) {
   constexpr int size = gpu_layout::key_tile(HeadSize);
   for (ring_cursor claim;; claim.advance(claimed_tiles::slots)) {
     claimed.barriers.wait_until_full(claim);
@@ -106,7 +117,9 @@ __device__ void fetch_tiles(const kv_cache_view& cache, bool keys, const batch_v
     for (int key = tile.first_key; key < tile.end_key; key += size) {
       const bool nearly_done = key == max(tile.first_key, (tile.end_key - 1) / size * size - size);
       if (keys && nearly_done && lane_index() == 0) claimed.wanted().arrive();
-      ring.push(cache, {keys ? cache.keys : cache.values, pages, tile.kv_head, key, min(size, tile.length - key)}, size, false);
+      ring.push(cache,
+                {keys ? cache.keys : cache.values, pages, tile.kv_head, key, min(size, tile.length - key)},
+                size, false);
     }
     claimed.barriers.release(claim.slot);
   }
@@ -117,8 +130,8 @@ template <class T, int HeadSize, class Variant>
 class tile_consumer {
   using block = hopper_block<HeadSize, Variant>;
   static constexpr int key_tile = block::key_tile;
-  static constexpr int block_bytes = 128;           // Between 8 x 8 blocks along a head.
-  static constexpr int row_bytes = HeadSize * 16;   // Between groups of eight rows.
+  static constexpr int block_bytes = 128;          // Between 8 x 8 blocks along a head.
+  static constexpr int row_bytes = HeadSize * 16;  // Between groups of eight rows.
 
  public:
   // These are variables of the caller's: nvcc leaves one object that holds them all in local memory.
@@ -126,8 +139,19 @@ class tile_consumer {
   using operands_type = uint4[key_tile / 16];
   using sums_type = float[HeadSize / 8][4];
 
-  __device__ tile_consumer(const attention_call<Variant>& call, const hopper_geometry& geometry, kv_ring<T, HeadSize> keys, kv_ring<T, HeadSize> values, const claimed_tiles& claimed, int warp, scores_type& scores, operands_type& operands, sums_type& sums)
-      : call_(call), geometry_(geometry), keys_(keys), values_(values), claimed_(claimed), warp_(warp), scores_(scores), operands_(operands), sums_(sums) {}
+  __device__ tile_consumer(const attention_call<Variant>& call, const hopper_geometry& geometry,
+                           kv_ring<T, HeadSize> keys, kv_ring<T, HeadSize> values,
+                           const claimed_tiles& claimed, int warp, scores_type& scores,
+                           operands_type& operands, sums_type& sums)
+      : call_(call),
+        geometry_(geometry),
+        keys_(keys),
+        values_(values),
+        claimed_(claimed),
+        warp_(warp),
+        scores_(scores),
+        operands_(operands),
+        sums_(sums) {}
 
   __device__ void run() {
     if (group() > 0 && group() + 1 == geometry_.groups) arrive_at(1, turn_threads());
@@ -140,7 +164,9 @@ class tile_consumer {
 
  private:
   [[nodiscard]] __device__ int group() const { return warp_ / 4; }
-  [[nodiscard]] __device__ int turn_threads() const { return min(geometry_.groups, 2) * block::group_threads; }
+  [[nodiscard]] __device__ int turn_threads() const {
+    return min(geometry_.groups, 2) * block::group_threads;
+  }
 
   /// A turn starts the scores of one key tile and the sums of the tile before, and weighs the scores. The
   /// first and last turns multiply stale memory in place of the missing one, and drop the result. A `Plain`
@@ -171,7 +197,8 @@ class tile_consumer {
     const float unit = scores_.unit(geometry_.scale);
     const float largest[2] = {scores_.largest(0, unit), scores_.largest(1, unit)};
     fresh_ = starts || key_ == segment_end_;
-    const bool moves = __any_sync(all_lanes, static_cast<int>(fresh_ || weights_.outgrown(0, largest[0]) || weights_.outgrown(1, largest[1]))) != 0;
+    const bool moves = __any_sync(all_lanes, static_cast<int>(fresh_ || weights_.outgrown(0, largest[0]) ||
+                                                              weights_.outgrown(1, largest[1]))) != 0;
     const row_weights closed = weights_;
     float scales[2] = {1, 1};
     if (moves) {
@@ -228,19 +255,24 @@ class tile_consumer {
     sync_some(1 + group(), turn_threads());
     wgmma::begin(scores_.values);
 #pragma unroll
-    for (int step = 0; step < HeadSize / 16; ++step) wgmma::multiply_shared<T, key_tile>(scores_.values, query_rows + (step * 16), key_rows + (step * 16), step > 0);
+    for (int step = 0; step < HeadSize / 16; ++step)
+      wgmma::multiply_shared<T, key_tile>(scores_.values, query_rows + (step * 16), key_rows + (step * 16),
+                                          step > 0);
     wgmma::commit();
     if (has_values) values_.wait(value_slot_);
     wgmma::begin(sums_);
 #pragma unroll
     for (int step = 0; step < key_tile / 16; ++step) {
-      wgmma::multiply_add<T, HeadSize, true>(sums_, operands_[step], value_rows + (step * row_bytes / 8), block_bytes / 16, step > 0 || !fresh_);
+      wgmma::multiply_add<T, HeadSize, true>(sums_, operands_[step], value_rows + (step * row_bytes / 8),
+                                             block_bytes / 16, step > 0 || !fresh_);
     }
     wgmma::commit();
     if (geometry_.groups > 1) arrive_at(group() + 1 == geometry_.groups ? 1 : group() + 2, turn_threads());
   }
 
-  __device__ static T* query_memory(int warp) { return reinterpret_cast<T*>(dynamic_shared() + (2 * block::ring_bytes)) + (warp * 16 * HeadSize); }
+  __device__ static T* query_memory(int warp) {
+    return reinterpret_cast<T*>(dynamic_shared() + (2 * block::ring_bytes)) + (warp * 16 * HeadSize);
+  }
 
   /// A product reads a warp's 16 rows only for that warp, so it may replace them once its own has finished.
   __device__ void request_queries() const {
@@ -259,9 +291,11 @@ class tile_consumer {
     }
   }
 
-  /// Merges the sums into those of the earlier segments, and keeps them or, at the end of a tile, stores them.
+  /// Merges the sums into those of the earlier segments, and keeps them or, at the end of a tile, stores
+  /// them.
   __device__ __forceinline__ void close_segment(const row_weights& weights, bool ends_tile, int slot) {
-    float4* const earlier = reinterpret_cast<float4*>(query_memory(geometry_.groups * 4)) + (warp_ * 4 * HeadSize) + lane_index();
+    float4* const earlier =
+        reinterpret_cast<float4*>(query_memory(geometry_.groups * 4)) + (warp_ * 4 * HeadSize) + lane_index();
     const bool merges = has_earlier_;
     has_earlier_ = !ends_tile;
     const query_tile& tile = claimed_.tiles[slot];
@@ -281,7 +315,8 @@ class tile_consumer {
           for (int part = 0; part < HeadSize / 16; ++part) {
             const float4 before = earlier[((2 * part) + half) * warp_size];
             const float4 sums = own_columns(sums_ + (2 * part), half);
-            use(part, float4{scales(before.x, sums.x), scales(before.y, sums.y), scales(before.z, sums.z), scales(before.w, sums.w)});
+            use(part, float4{scales(before.x, sums.x), scales(before.y, sums.y), scales(before.z, sums.z),
+                             scales(before.w, sums.w)});
           }
         } else {
 #pragma unroll
@@ -332,7 +367,8 @@ class tile_consumer {
 /// Empty, and so without static shared memory, unless it is compiled for sm_90a.
 template <class T, int HeadSize, class Variant>
 __global__ __launch_bounds__((hopper_block<HeadSize, Variant>::most_threads), 1) void hopper_attention_kernel(
-    [[maybe_unused]] const __grid_constant__ attention_call<Variant> call, [[maybe_unused]] const __grid_constant__ batch_view batch,
+    [[maybe_unused]] const __grid_constant__ attention_call<Variant> call,
+    [[maybe_unused]] const __grid_constant__ batch_view batch,
     [[maybe_unused]] const __grid_constant__ hopper_geometry geometry) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   using block = hopper_block<HeadSize, Variant>;
@@ -341,7 +377,8 @@ __global__ __launch_bounds__((hopper_block<HeadSize, Variant>::most_threads), 1)
   let_next_kernel_start();
   const int consumers = geometry.groups * 4;
   const auto ring = [&](int index) {
-    return kv_ring<T, HeadSize>(reinterpret_cast<T*>(dynamic_shared() + (index * block::ring_bytes)), {barriers[index], consumers}, block::slots, block::key_tile);
+    return kv_ring<T, HeadSize>(reinterpret_cast<T*>(dynamic_shared() + (index * block::ring_bytes)),
+                                {barriers[index], consumers}, block::slots, block::key_tile);
   };
   const kv_ring<T, HeadSize> keys = ring(0);
   const kv_ring<T, HeadSize> values = ring(1);
@@ -375,12 +412,19 @@ bool launch_hopper_attention(const attention_call<Variant>& call, const batch_vi
   const int group_bytes = block::query_bytes + (call.invariant ? block::earlier_bytes : 0);
   // Smaller tiles when larger ones would leave processors idle.
   const std::int64_t queries = std::int64_t{batch.tokens} * call.shape.heads;
-  require(queries < (1 << 30), "attention: {} tokens of {} heads are more than the limit of 2^30 queries", batch.tokens, call.shape.heads);
-  const int groups = std::min({block::most_groups, (queue.shared_bytes() - static_bytes - (2 * block::ring_bytes)) / group_bytes,
-                               ceil_div(batch.longest_chunk * group, block::group_queries),
-                               ceil_div(static_cast<int>(queries), queue.processors() * block::group_queries)});
-  const hopper_geometry geometry{call.score_scale(), groups, first_place(batch.tokens, batch.sequences, group, groups * block::group_queries) * call.shape.kv_heads};
-  queue.launch(kernel, {dim3(std::min(geometry.claims, queue.processors())), (groups + 1) * block::group_threads, (2 * block::ring_bytes) + (groups * group_bytes)}, call, batch, geometry);
+  require(queries < (1 << 30), "attention: {} tokens of {} heads are more than the limit of 2^30 queries",
+          batch.tokens, call.shape.heads);
+  const int groups = std::min(
+      {block::most_groups, (queue.shared_bytes() - static_bytes - (2 * block::ring_bytes)) / group_bytes,
+       ceil_div(batch.longest_chunk * group, block::group_queries),
+       ceil_div(static_cast<int>(queries), queue.processors() * block::group_queries)});
+  const hopper_geometry geometry{
+      call.score_scale(), groups,
+      first_place(batch.tokens, batch.sequences, group, groups * block::group_queries) * call.shape.kv_heads};
+  queue.launch(kernel,
+               {dim3(std::min(geometry.claims, queue.processors())), (groups + 1) * block::group_threads,
+                (2 * block::ring_bytes) + (groups * group_bytes)},
+               call, batch, geometry);
   return true;
 }
 

@@ -56,7 +56,8 @@ class kv_ring {
 
   /// Fills the next slot, with zeros from the end of the run up to `rows`: a page's unused rows may hold NaN,
   /// and even a weight of zero would spread it.
-  __device__ void push(const kv_cache_view& cache, const cached_run& run, int rows, [[maybe_unused]] bool read_once, bool inputs_ready = true) {
+  __device__ void push(const kv_cache_view& cache, const cached_run& run, int rows,
+                       [[maybe_unused]] bool read_once, bool inputs_ready = true) {
     const int whole = run.count / 8 * 8;
     const piece own = piece_of(cache, run, whole);
     if (!inputs_ready) wait_for_inputs();
@@ -64,14 +65,18 @@ class kv_ring {
     T* const slot = data(next_);
     const phase_barrier full = barriers_.full(next_.slot);
 #if __CUDA_ARCH__ >= 900
-    if (own.keys > 0) copy_bulk(slot + (own.first * HeadSize), own.source, own.keys * HeadSize * 2, full, read_once ? read_once_policy() : reread_policy());
+    if (own.keys > 0)
+      copy_bulk(slot + (own.first * HeadSize), own.source, own.keys * HeadSize * 2, full,
+                read_once ? read_once_policy() : reread_policy());
     if (whole < rows) fill_tail(slot, cache, run, rows);
     __syncwarp();
     if (lane_index() == 0) full.arrive_expecting(whole * HeadSize * 2);
 #else
     for (int first = 0, lane = 0; first < whole; first += piece_keys(cache), ++lane) {
-      const auto* source = reinterpret_cast<const T*>(__shfl_sync(all_lanes, reinterpret_cast<std::uintptr_t>(own.source), lane));
-      for (int i = lane_index() * 8; i < min(piece_keys(cache), whole - first) * HeadSize; i += warp_size * 8) copy_async(slot + (first * HeadSize) + i, source + i);
+      const auto* source = reinterpret_cast<const T*>(
+          __shfl_sync(all_lanes, reinterpret_cast<std::uintptr_t>(own.source), lane));
+      for (int i = lane_index() * 8; i < min(piece_keys(cache), whole - first) * HeadSize; i += warp_size * 8)
+        copy_async(slot + (first * HeadSize) + i, source + i);
     }
     if (whole < rows) fill_tail(slot, cache, run, rows);
     finish_copies();
@@ -82,7 +87,8 @@ class kv_ring {
   }
 
   /// Brings a run of up to 512 into L2.
-  __device__ static void prefetch([[maybe_unused]] const kv_cache_view& cache, [[maybe_unused]] const cached_run& run) {
+  __device__ static void prefetch([[maybe_unused]] const kv_cache_view& cache,
+                                  [[maybe_unused]] const cached_run& run) {
 #if __CUDA_ARCH__ >= 900
     const piece own = piece_of(cache, run, round_up(run.count, 8));
     if (own.keys > 0) prefetch_bulk(own.source, own.keys * HeadSize * 2, read_once_policy());
@@ -96,7 +102,9 @@ class kv_ring {
     return taken;
   }
   __device__ void wait(const ring_cursor& at) const { barriers_.wait_until_full(at); }
-  [[nodiscard]] __device__ T* data(const ring_cursor& at) const { return memory_ + (at.slot * slot_elements_); }
+  [[nodiscard]] __device__ T* data(const ring_cursor& at) const {
+    return memory_ + (at.slot * slot_elements_);
+  }
   __device__ void release(const ring_cursor& at) const { barriers_.release(at.slot); }
 
  private:
@@ -107,12 +115,15 @@ class kv_ring {
     int keys;
   };
 
-  __device__ static int piece_keys(const kv_cache_view& cache) { return min(cache.page_tokens & -cache.page_tokens, 64); }
+  __device__ static int piece_keys(const kv_cache_view& cache) {
+    return min(cache.page_tokens & -cache.page_tokens, 64);
+  }
 
   __device__ static piece piece_of(const kv_cache_view& cache, const cached_run& run, int count) {
     const int first = lane_index() * piece_keys(cache);
     if (first >= count) return {nullptr, 0, 0};
-    return {static_cast<const T*>(run.pool) + cache.offset(run.pages, run.first + first, run.kv_head), first, min(piece_keys(cache), count - first)};
+    return {static_cast<const T*>(run.pool) + cache.offset(run.pages, run.first + first, run.kv_head), first,
+            min(piece_keys(cache), count - first)};
   }
 
   /// In the layout, every eighth vector belongs to one row.
@@ -121,7 +132,8 @@ class kv_ring {
     uint4* const target = reinterpret_cast<uint4*>(slot + (whole * HeadSize));
     const bool copies = lane_index() % 8 < run.count - whole;
     if (copies) {
-      const T* source = static_cast<const T*>(run.pool) + cache.offset(run.pages, run.first + whole, run.kv_head);
+      const T* source =
+          static_cast<const T*>(run.pool) + cache.offset(run.pages, run.first + whole, run.kv_head);
 #pragma unroll 1
       for (int i = lane_index(); i < HeadSize; i += warp_size) copy_async(target + i, source + (i * 8));
     }

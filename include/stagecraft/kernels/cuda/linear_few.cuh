@@ -195,10 +195,12 @@ void launch_linear_few(const linear_call<Tail>& call, int tokens, launcher& queu
   const int slice_chunks = slice_chunks_of(call.weight.columns);
 
   // A norm needs whole rows. Otherwise a long slice passes through the window in parts.
-  const int fitting_chunks = tuning::window_bytes / (tokens * chunk_columns * 2) / piece_chunks * piece_chunks;
+  const int fitting_chunks =
+      tuning::window_bytes / (tokens * chunk_columns * 2) / piece_chunks * piece_chunks;
   geometry.window_chunks = call.norm.enabled ? slice_chunks : std::min(slice_chunks, fitting_chunks);
   geometry.window_stride = (geometry.window_chunks * chunk_columns) + 8;
-  geometry.round_tiles = std::min({tiles_per_block, tuning::round_tiles, slice_threads / (tokens * tile_rows)});
+  geometry.round_tiles =
+      std::min({tiles_per_block, tuning::round_tiles, slice_threads / (tokens * tile_rows)});
   const int window_bytes = slices * tokens * geometry.window_stride * 2;
   const int norm_bytes = call.norm.enabled ? call.weight.columns * (call.norm.bias != nullptr ? 4 : 2) : 0;
   const int partial_buffers = geometry.round_tiles < tiles_per_block ? 2 : 1;
@@ -209,12 +211,15 @@ void launch_linear_few(const linear_call<Tail>& call, int tokens, launcher& queu
   constexpr int static_bytes = 1024;
   geometry.slots = std::min({tuning::ring_slots, tiles_per_block * ceil_div(slice_chunks, piece_chunks),
                              (queue.shared_bytes() - static_bytes - other_bytes) / slot_bytes});
-  require(geometry.slots > 0, "linear: a fused norm of width {} does not fit in shared memory", call.weight.columns);
+  require(geometry.slots > 0, "linear: a fused norm of width {} does not fit in shared memory",
+          call.weight.columns);
   geometry.window_offset = geometry.slots * slot_bytes;
   geometry.norm_offset = geometry.window_offset + window_bytes;
   geometry.partial_offset = geometry.norm_offset + norm_bytes;
-  queue.launch(tokens == 1 ? &linear_few_kernel<T, 1, Tail> : &linear_few_kernel<T, few_tokens, Tail>,
-               {dim3(ceil_div(geometry.tiles, tiles_per_block)), slice_threads, geometry.window_offset + other_bytes}, call, geometry);
+  queue.launch(
+      tokens == 1 ? &linear_few_kernel<T, 1, Tail> : &linear_few_kernel<T, few_tokens, Tail>,
+      {dim3(ceil_div(geometry.tiles, tiles_per_block)), slice_threads, geometry.window_offset + other_bytes},
+      call, geometry);
 }
 
 }  // namespace stagecraft::cuda_kernels

@@ -26,8 +26,8 @@ struct query_tile {
 
   /// Tile 0 holds the last queries, which have the most keys.
   template <class Variant>
-  __device__ static query_tile make(const batch_view& batch, const head_shape& shape, const Variant& variant, int key_tile, int sequence, int kv_head,
-                                    int index, int size) {
+  __device__ static query_tile make(const batch_view& batch, const head_shape& shape, const Variant& variant,
+                                    int key_tile, int sequence, int kv_head, int index, int size) {
     query_tile tile{};
     tile.sequence = sequence;
     tile.kv_head = kv_head;
@@ -49,9 +49,12 @@ struct query_tile {
 
   // A row past the last repeats it.
   [[nodiscard]] __device__ int token_of(int row) const {
-    return tokens_before + static_cast<int>(__umulhi(2 * (heads_before + min(row, count - 1)), inverse_group));
+    return tokens_before +
+           static_cast<int>(__umulhi(2 * (heads_before + min(row, count - 1)), inverse_group));
   }
-  [[nodiscard]] __device__ int head_of(int row) const { return first_query + min(row, count - 1) + ((kv_head - token_of(row)) * group); }
+  [[nodiscard]] __device__ int head_of(int row) const {
+    return first_query + min(row, count - 1) + ((kv_head - token_of(row)) * group);
+  }
 
   template <class T, int HeadSize>
   [[nodiscard]] __device__ T* address(const tensor& values, int row) const {
@@ -61,7 +64,8 @@ struct query_tile {
   /// This lane's queries, in the warp whose rows start at `first_row`.
   [[nodiscard]] __device__ lane_queries of_lane(int first_row) const {
     const int row = first_row + (lane_index() / 4);
-    return {{head_of(row), head_of(row + 8)}, {first_position + token_of(row), first_position + token_of(row + 8)}};
+    return {{head_of(row), head_of(row + 8)},
+            {first_position + token_of(row), first_position + token_of(row + 8)}};
   }
 
   /// One warp starts copying eight rows to shared memory, in the keys' layout.
@@ -70,7 +74,8 @@ struct query_tile {
     const T* source = address<T, HeadSize>(input, first_row + (lane_index() % 8)) + (lane_index() / 8 * 8);
 #pragma unroll
     for (int column = 0; column < HeadSize; column += 32) {
-      if (column + (lane_index() / 8 * 8) < HeadSize) copy_async(target + (column * 8) + (lane_index() * 8), source + column);
+      if (column + (lane_index() / 8 * 8) < HeadSize)
+        copy_async(target + (column * 8) + (lane_index() * 8), source + column);
     }
   }
 };

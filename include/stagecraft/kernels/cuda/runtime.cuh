@@ -75,7 +75,8 @@ class device_scope {
   explicit device_scope(int device) noexcept {
     int current = 0;
     if (cudaGetDevice(&current) != cudaSuccess || current == device) return;
-    if (const auto get = driver_function<int(void**)>("cuCtxGetCurrent"); get != nullptr && get(&previous_) == 0) {
+    if (const auto get = driver_function<int(void**)>("cuCtxGetCurrent");
+        get != nullptr && get(&previous_) == 0) {
       restore_ = driver_function<int(void*)>("cuCtxSetCurrent");
     }
     static_cast<void>(cudaSetDevice(device));  // If this fails, so does the next call.

@@ -7,8 +7,8 @@
 
 namespace stagecraft::cuda_kernels {
 
-/// Counts `done` of `all` segments as written. True if they were the last; the counter is then zero again, and
-/// the caller sees what the others wrote.
+/// Counts `done` of `all` segments as written. True if they were the last; the counter is then zero again,
+/// and the caller sees what the others wrote.
 __device__ inline bool is_last_arrival(unsigned& counter, int done, int all) {
   int before = 0;
   asm volatile("atom.acq_rel.gpu.add.u32 %0, [%1], %2;" : "=r"(before) : "l"(&counter), "r"(done) : "memory");
@@ -23,7 +23,9 @@ struct segment_records {
   float* first;
   int heads;
 
-  [[nodiscard]] __device__ float* at(int segment, int head) const { return first + (((static_cast<std::int64_t>(segment) * heads) + head) * size); }
+  [[nodiscard]] __device__ float* at(int segment, int head) const {
+    return first + (((static_cast<std::int64_t>(segment) * heads) + head) * size);
+  }
 
   struct merged {
     float2 sums = {0, 0};
@@ -42,16 +44,19 @@ struct segment_records {
       const int count = min(together, end - start);
       const float* const record = at(start, head);
       float2 own = {minus_infinity, 0};  // Past the end, a segment changes nothing.
-      if (lane < count) own = __ldcg(reinterpret_cast<const float2*>(record + (lane * heads * size) + HeadSize));
+      if (lane < count)
+        own = __ldcg(reinterpret_cast<const float2*>(record + (lane * heads * size) + HeadSize));
       float2 sums[together] = {};
 #pragma unroll
       for (int i = 0; i < together; ++i) {
-        if (i < count) sums[i] = __ldcg(reinterpret_cast<const float2*>(record + (i * heads * size) + column));
+        if (i < count)
+          sums[i] = __ldcg(reinterpret_cast<const float2*>(record + (i * heads * size) + column));
       }
       float reference = __shfl_up_sync(all_lanes, own.x, 1);
       if (lane == 0) reference = result.reference;
 #pragma unroll
-      for (int distance = 1; distance < warp_size; distance *= 2) reference = fmaxf(reference, __shfl_up_sync(all_lanes, reference, distance));
+      for (int distance = 1; distance < warp_size; distance *= 2)
+        reference = fmaxf(reference, __shfl_up_sync(all_lanes, reference, distance));
       const merge_scales own_scales(reference, own.x);
       result.reference = __shfl_sync(all_lanes, reference, warp_size - 1);
 #pragma unroll

@@ -38,15 +38,17 @@ class segment_sums {
   __device__ static int column_of(int warp, int span) { return (warp + (span * block::warps)) * 16; }
 
   /// Leaves the weights of `count` keys in `operands`, and returns each tile's scales for the sums.
-  __device__ float4 weigh(const Variant& variant, float scale, const lane_queries& queries, const T* query_rows, const T* keys, int first_key, int count,
-                          int warp, exchange& shared, uint4* operands, auto release_keys) {
+  __device__ float4 weigh(const Variant& variant, float scale, const lane_queries& queries,
+                          const T* query_rows, const T* keys, int first_key, int count, int warp,
+                          exchange& shared, uint4* operands, auto release_keys) {
     const int lane = lane_index();
     const bool active = warp * block::warp_keys < round_up(count, tile);
     score_tile<T, block::warp_keys, Variant> scores{};
     const float unit = scores.unit(scale);
     if (active) {
       const T* query = query_rows + gpu_layout::key_index(lane % 16, lane / 16 * 8, HeadSize);
-      const T* key = keys + gpu_layout::key_index((warp * block::warp_keys) + (lane / 16 * 8) + (lane % 8), lane / 8 % 2 * 8, HeadSize);
+      const T* key = keys + gpu_layout::key_index((warp * block::warp_keys) + (lane / 16 * 8) + (lane % 8),
+                                                  lane / 8 % 2 * 8, HeadSize);
 #pragma unroll
       for (int column = 0; column < HeadSize; column += 16) {
         const uint4 a = load_matrices(query + (column * 8));
@@ -78,7 +80,8 @@ class segment_sums {
       for (int half = 0; half < 2; ++half) {
         float largest = minus_infinity;
 #pragma unroll
-        for (int i = 0; i < tile_warps; ++i) largest = fmaxf(largest, shared.largest[(lane / 4) + (half * 8)][(part * tile_warps) + i]);
+        for (int i = 0; i < tile_warps; ++i)
+          largest = fmaxf(largest, shared.largest[(lane / 4) + (half * 8)][(part * tile_warps) + i]);
         scales[part][half] = moving.raise(half, largest);
         if (part == 0 || warp >= tile_warps) reference[half] = moving.reference[half];
         weights.reference[half] = moving.reference[half];
@@ -95,7 +98,8 @@ class segment_sums {
   }
 
   /// Adds the values of tile `part` of the round.
-  __device__ void add(int part, float2 scale, const T* values, int warp, const exchange& shared, const uint4* operands) {
+  __device__ void add(int part, float2 scale, const T* values, int warp, const exchange& shared,
+                      const uint4* operands) {
     const int lane = lane_index();
     weights.total[0] = __fmul_rn(weights.total[0], scale.x);
     weights.total[1] = __fmul_rn(weights.total[1], scale.y);
@@ -110,7 +114,8 @@ class segment_sums {
       if (column_of(warp, span) >= HeadSize) break;
 #pragma unroll
       for (int i = 0; i < 8; ++i) sums[span][i / 4][i % 4] *= i % 4 < 2 ? scale.x : scale.y;
-      const T* value = values + gpu_layout::key_index((part * tile) + (lane % 16), column_of(warp, span) + (lane / 16 * 8), HeadSize);
+      const T* value = values + gpu_layout::key_index((part * tile) + (lane % 16),
+                                                      column_of(warp, span) + (lane / 16 * 8), HeadSize);
 #pragma unroll
       for (int step = 0; step < tile / 16; ++step) {
         const uint4 a = operands[(((part * tile / 16) + step) * warp_size) + lane];
@@ -143,7 +148,8 @@ class segment_sums {
   __device__ void each_part(int warp, int half, auto use) const {
 #pragma unroll
     for (int span = 0; span < spans; ++span) {
-      if (column_of(warp, span) < HeadSize) use(column_of(warp, span) + (lane_index() % 4 * 4), own_columns(sums[span], half));
+      if (column_of(warp, span) < HeadSize)
+        use(column_of(warp, span) + (lane_index() % 4 * 4), own_columns(sums[span], half));
     }
   }
 };

@@ -19,7 +19,9 @@ __device__ inline float power_of_two(float exponent) {
 }
 
 /// What to subtract from base-2 scores. While all are masked, anything finite gives them a weight of 0.
-__device__ inline float finite_reference(float reference) { return reference == minus_infinity ? 0 : reference; }
+__device__ inline float finite_reference(float reference) {
+  return reference == minus_infinity ? 0 : reference;
+}
 
 /// The two queries that a lane has a part of.
 struct lane_queries {
@@ -33,25 +35,34 @@ struct score_tile {
   float values[Keys / 8][4];
 
   /// What turns `values` into base-2 scores. Without a hook the scale is folded in here.
-  __device__ static float unit(float scale) { return changes_scores<Variant> ? log2_e : __fmul_rn(scale, log2_e); }
+  __device__ static float unit(float scale) {
+    return changes_scores<Variant> ? log2_e : __fmul_rn(scale, log2_e);
+  }
 
-  __device__ void apply([[maybe_unused]] const Variant& variant, [[maybe_unused]] float scale, [[maybe_unused]] const lane_queries& queries, [[maybe_unused]] int first_key) {
+  __device__ void apply([[maybe_unused]] const Variant& variant, [[maybe_unused]] float scale,
+                        [[maybe_unused]] const lane_queries& queries, [[maybe_unused]] int first_key) {
     if constexpr (changes_scores<Variant>) {
       const int own_key = first_key + (lane_index() % 4 * 2);
-      const float distance[2] = {static_cast<float>(own_key - queries.position[0]), static_cast<float>(own_key - queries.position[1])};
+      const float distance[2] = {static_cast<float>(own_key - queries.position[0]),
+                                 static_cast<float>(own_key - queries.position[1])};
       each([&](float& value, int half, int key) {
-        value = variant.score(__fmul_rn(value, scale), {queries.head[half], queries.position[half], own_key + key, distance[half] + static_cast<float>(key)});
+        value =
+            variant.score(__fmul_rn(value, scale), {queries.head[half], queries.position[half], own_key + key,
+                                                    distance[half] + static_cast<float>(key)});
       });
     }
   }
 
   __device__ void mask(const Variant& variant, const lane_queries& queries, int first_key) {
     const int own_key = first_key + (lane_index() % 4 * 2);
-    const int first[2] = {first_key_of(variant, queries.position[0]), first_key_of(variant, queries.position[1])};
-    const bool whole = min(queries.position[0], queries.position[1]) >= first_key + Keys - 1 && (!hides_old_keys<Variant> || max(first[0], first[1]) <= first_key);
+    const int first[2] = {first_key_of(variant, queries.position[0]),
+                          first_key_of(variant, queries.position[1])};
+    const bool whole = min(queries.position[0], queries.position[1]) >= first_key + Keys - 1 &&
+                       (!hides_old_keys<Variant> || max(first[0], first[1]) <= first_key);
     if (__all_sync(all_lanes, static_cast<int>(whole)) != 0) return;
     each([&](float& value, int half, int key) {
-      if (key > queries.position[half] - own_key || (hides_old_keys<Variant> && key < first[half] - own_key)) value = minus_infinity;
+      if (key > queries.position[half] - own_key || (hides_old_keys<Variant> && key < first[half] - own_key))
+        value = minus_infinity;
     });
   }
 
@@ -81,9 +92,10 @@ struct score_tile {
 
   /// The weights of 16 keys, as the first operand of a product.
   [[nodiscard]] __device__ uint4 operand(int step) const {
-    const float(&low)[4] = values[2 * step];
-    const float(&high)[4] = values[(2 * step) + 1];
-    return {pack<T>(low[0], low[1]), pack<T>(low[2], low[3]), pack<T>(high[0], high[1]), pack<T>(high[2], high[3])};
+    const float (&low)[4] = values[2 * step];
+    const float (&high)[4] = values[(2 * step) + 1];
+    return {pack<T>(low[0], low[1]), pack<T>(low[2], low[3]), pack<T>(high[0], high[1]),
+            pack<T>(high[2], high[3])};
   }
 
  private:
@@ -102,7 +114,9 @@ struct row_weights {
   float total[2] = {0, 0};
 
   /// The reference moves only when a weight would pass 2^8, which is rare.
-  [[nodiscard]] __device__ bool outgrown(int half, float largest) const { return largest > reference[half] + 8; }
+  [[nodiscard]] __device__ bool outgrown(int half, float largest) const {
+    return largest > reference[half] + 8;
+  }
 
   /// Call before each tile; returns what the row's sums must be multiplied by.
   __device__ float raise(int half, float largest) {
@@ -126,13 +140,17 @@ struct merge_scales {
     segment = power_of_two(__fsub_rn(segment_reference, finite_reference(both)));
     reference = both;
   }
-  __device__ float operator()(float earlier, float part) const { return fmaf(part, segment, __fmul_rn(earlier, before)); }
+  __device__ float operator()(float earlier, float part) const {
+    return fmaf(part, segment, __fmul_rn(earlier, before));
+  }
 };
 
 /// What a query's sums are multiplied by at the end.
 template <class Variant>
-__device__ float final_scale([[maybe_unused]] const Variant& variant, [[maybe_unused]] int head, [[maybe_unused]] float reference, float total) {
-  if constexpr (has_sink<Variant>) total += power_of_two(fmaf(variant.sink(head), log2_e, -finite_reference(reference)));
+__device__ float final_scale([[maybe_unused]] const Variant& variant, [[maybe_unused]] int head,
+                             [[maybe_unused]] float reference, float total) {
+  if constexpr (has_sink<Variant>)
+    total += power_of_two(fmaf(variant.sink(head), log2_e, -finite_reference(reference)));
   return total == 0 ? 0 : __fdividef(1, total);
 }
 
@@ -143,7 +161,8 @@ __device__ inline float4 own_columns(const float (*sums)[4], int half) {
 
 template <class T>
 __device__ void store_scaled(T* target, const float4& sums, float scale) {
-  *reinterpret_cast<uint2*>(target) = {pack<T>(sums.x * scale, sums.y * scale), pack<T>(sums.z * scale, sums.w * scale)};
+  *reinterpret_cast<uint2*>(target) = {pack<T>(sums.x * scale, sums.y * scale),
+                                       pack<T>(sums.z * scale, sums.w * scale)};
 }
 
 }  // namespace stagecraft::cuda_kernels

@@ -47,7 +47,8 @@ class weight_stream {
     const int tile = piece / per_run;
     const int offset = piece % per_run * piece_bytes;
     if (tile >= share_.tiles) return;
-    prefetch_bulk(share_.start + (tile * share_.tile_stride) + offset, min(piece_bytes, share_.run_bytes - offset), policy_);
+    prefetch_bulk(share_.start + (tile * share_.tile_stride) + offset,
+                  min(piece_bytes, share_.run_bytes - offset), policy_);
 #endif
   }
 

@@ -18,11 +18,15 @@ void attend_one(const attention_call<Variant>& call, const batch_view& batch, in
   const int position = batch.positions[token];
   const int* pages = batch.pages_of(batch.sequence_of[token]);
   const auto cached = [&](const void* pool, int key) {
-    return vector_at(static_cast<const float*>(pool) + call.cache.offset(pages, key, head / call.shape.group()), size);
+    return vector_at(
+        static_cast<const float*>(pool) + call.cache.offset(pages, key, head / call.shape.group()), size);
   };
   const vector_view query = head_of(call.input, token, head, size);
   const float scale = call.score_scale();
-  const auto score = [&](int key) { return score_of(call.variant, query.dot(cached(call.cache.keys, key)) * scale, {head, position, key, static_cast<float>(key - position)}); };
+  const auto score = [&](int key) {
+    return score_of(call.variant, query.dot(cached(call.cache.keys, key)) * scale,
+                    {head, position, key, static_cast<float>(key - position)});
+  };
 
   float sink = masked;
   if constexpr (has_sink<Variant>) sink = call.variant.sink(head);
@@ -45,7 +49,8 @@ template <class Variant>
 void attend(const attention_call<Variant>& call, const step& on) {
   require_head_ratio("attention", call.shape);
   const int tokens = on.batch.tokens;
-  on.parallel_for(call.shape.heads * tokens, [&](int task) { attend_one(call, on.batch, task % tokens, task / tokens); });
+  on.parallel_for(call.shape.heads * tokens,
+                  [&](int task) { attend_one(call, on.batch, task % tokens, task / tokens); });
 }
 
 }  // namespace native_kernels

@@ -27,30 +27,31 @@ inline void rotate(vector_view head, const rotation& by, int position, int plann
 }
 
 inline void transform_heads(const heads_call& call, const step& on) {
-    const auto [heads, kv_heads, size] = call.shape;
-    for (int token = 0; token < on.batch.tokens; ++token) {
-      const int position = on.batch.positions[token];
-      row_of(call.output, token) = row_of(call.input, token);
-      for (int head = 0; head < heads + kv_heads; ++head) {
-        const vector_view values = head_of(call.output, token, head, size);
-        const void* norm = head < heads ? call.transform.query_norm : call.transform.key_norm;
-        if (norm != nullptr) scale_to_unit(values, norm, call.transform.epsilon);
-        rotate(values, call.transform.rotary, position, on.batch.planned_length(on.batch.sequence_of[token]));
-      }
-      if (call.cache.keys == nullptr) continue;
-      for (int head = 0; head < kv_heads; ++head) {
-        const auto offset =
-            call.cache.offset(on.batch.pages_of(on.batch.sequence_of[token]), position, head);
-        vector_view(static_cast<float*>(call.cache.keys) + offset, size) =
-            head_of(call.output, token, heads + head, size);
-        vector_view(static_cast<float*>(call.cache.values) + offset, size) =
-            head_of(call.output, token, heads + kv_heads + head, size);
-      }
+  const auto [heads, kv_heads, size] = call.shape;
+  for (int token = 0; token < on.batch.tokens; ++token) {
+    const int position = on.batch.positions[token];
+    row_of(call.output, token) = row_of(call.input, token);
+    for (int head = 0; head < heads + kv_heads; ++head) {
+      const vector_view values = head_of(call.output, token, head, size);
+      const void* norm = head < heads ? call.transform.query_norm : call.transform.key_norm;
+      if (norm != nullptr) scale_to_unit(values, norm, call.transform.epsilon);
+      rotate(values, call.transform.rotary, position, on.batch.planned_length(on.batch.sequence_of[token]));
     }
+    if (call.cache.keys == nullptr) continue;
+    for (int head = 0; head < kv_heads; ++head) {
+      const auto offset = call.cache.offset(on.batch.pages_of(on.batch.sequence_of[token]), position, head);
+      vector_view(static_cast<float*>(call.cache.keys) + offset, size) =
+          head_of(call.output, token, heads + head, size);
+      vector_view(static_cast<float*>(call.cache.values) + offset, size) =
+          head_of(call.output, token, heads + kv_heads + head, size);
+    }
+  }
 }
 
 }  // namespace native_kernels
 
-inline auto kernel_for(native /*backend*/, const heads_call& /*call*/) { return &native_kernels::transform_heads; }
+inline auto kernel_for(native /*backend*/, const heads_call& /*call*/) {
+  return &native_kernels::transform_heads;
+}
 
 }  // namespace stagecraft
