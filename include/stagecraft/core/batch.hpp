@@ -42,6 +42,7 @@ struct batch_shape {
   int longest_chunk = 0;    ///< The most new tokens of one sequence.
   int longest_context = 0;  ///< A hint for dividing work; results do not depend on it.
   bool has_targets = false;
+  bool has_filters = false;  ///< Whether any output has top-k, top-p or min-p.
 
   [[nodiscard]] int rows_of(const tensor& values) const {
     return values.rows == row_kind::tokens ? tokens : outputs;

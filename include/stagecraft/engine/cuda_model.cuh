@@ -222,7 +222,7 @@ class cuda_model final : public model {
     std::int64_t context = gpu_layout::key_segment;
     while (context < shape.longest_context) context *= 4;
     shape.longest_context = static_cast<int>(std::min<std::int64_t>(context, info_.max_context));
-    cuda_kernels::owned_graph& graph = graphs_[{shape.sequences, shape.longest_context, index}];
+    cuda_kernels::owned_graph& graph = graphs_[{shape.sequences, shape.longest_context, shape.has_filters, index}];
     if (!graph)
       graph =
           cuda_kernels::capture(capturing_.stream(), [&] { enqueue(shape, slots_.at(index), capturing_); });
@@ -242,7 +242,7 @@ class cuda_model final : public model {
   // Freeing a device buffer waits for the stream, so what the stream uses is declared before them.
   cuda_kernels::pinned_memory pinned_;
   std::array<slot, depth> slots_;
-  std::map<std::tuple<int, int, int>, cuda_kernels::owned_graph> graphs_;
+  std::map<std::tuple<int, int, bool, int>, cuda_kernels::owned_graph> graphs_;
   buffer memory_;
   buffer batch_;
   buffer sampled_;

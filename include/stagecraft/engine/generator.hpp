@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
@@ -46,8 +45,7 @@ inline void check_request(const request& wanted, const model_info& info) {
           "the prompt has {} tokens, which leaves no room in a context of {}", wanted.prompt.size(),
           info.max_context);
   require(wanted.max_tokens >= 1, "max_tokens is {}; it must be at least 1", wanted.max_tokens);
-  require(std::isfinite(wanted.sampling.temperature) && wanted.sampling.temperature >= 0,
-          "temperature is {}; it must be 0 or more", wanted.sampling.temperature);
+  check_sampling(wanted.sampling);
   require_known(wanted.prompt, info);
 }
 

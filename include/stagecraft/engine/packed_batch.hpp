@@ -116,6 +116,7 @@ class batch_packer {
       if (id >= 0 || sampled_at(id) >= previous_outputs_) require_known({&id, 1}, info);
     }
     require_known(part.targets, info);
+    check_sampling(part.sampling);
   }
 
   [[nodiscard]] batch_shape measure(std::span<const chunk> chunks, const model_info& info) const {
@@ -136,6 +137,7 @@ class batch_packer {
       shape.longest_chunk = std::max(shape.longest_chunk, size);
       shape.longest_context = std::max(shape.longest_context, part.start + size);
       shape.has_targets = shape.has_targets || !part.targets.empty();
+      shape.has_filters = shape.has_filters || (part.outputs > 0 && part.sampling.has_filters());
     }
     return shape;
   }

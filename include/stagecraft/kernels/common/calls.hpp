@@ -103,16 +103,4 @@ struct decode_attention_call {
   unsigned* arrivals = nullptr;  ///< [sequences][heads], zero before and after.
 };
 
-struct sample_state {
-  unsigned long long best;
-  unsigned arrivals;
-};
-
-struct sample_call {
-  static constexpr std::string_view kernel_name = "sample";
-  tensor logits;
-  sample_state* states = nullptr;               ///< [outputs], zero before and after.
-  tensor output = {.rows = row_kind::outputs};  ///< Empty: the results go to the batch.
-};
-
 }  // namespace stagecraft

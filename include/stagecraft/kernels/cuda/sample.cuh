@@ -6,30 +6,26 @@
 #include <cub/block/block_reduce.cuh>
 #include <cuda/functional>
 
-#include "stagecraft/kernels/common/calls.hpp"
-#include "stagecraft/kernels/common/gumbel.hpp"
+#include "stagecraft/kernels/common/sampling_calls.hpp"
 #include "stagecraft/kernels/cuda/block.cuh"
+#include "stagecraft/kernels/cuda/draw.cuh"
 #include "stagecraft/kernels/cuda/launch.cuh"
 
 namespace stagecraft {
 namespace cuda_kernels {
 
-/// A score and a token as one integer, greater for a greater score and then for a lower id. NaN is greatest.
-struct ranked_token {
-  using bits = unsigned long long;
+/// A step's requests and results, for `draw_kernel`.
+struct batch_rows {
+  batch_view batch;
 
-  __device__ static bits make(float score, token_id token) {
-    if (isnan(score)) return ~bits{0};
-    const unsigned raw = __float_as_uint(score + 0.0F);  // -0 ties with 0.
-    return (bits{(raw >> 31U) != 0 ? ~raw : raw | 0x80000000U} << 32U) | ~static_cast<unsigned>(token);
+  [[nodiscard]] __device__ sampling_request request(int row) const {
+    return {batch.requests[row].sampling, batch.positions[batch.requests[row].token]};
   }
-  __device__ static token_id token_of(bits rank) {
-    return rank == ~bits{0} || rank <= make(-INFINITY, 0)
-               ? no_token
-               : static_cast<token_id>(~static_cast<unsigned>(rank));
-  }
+  [[nodiscard]] __device__ static int samples() { return 1; }
+  __device__ void publish(int row, int /*sample*/, token_id token) const { batch.publish(row, token); }
 };
 
+/// For a step without filters, where it draws what `draw_kernel` would, in one pass over the whole GPU.
 /// The grid is (outputs, blocks that share a row); the last block of a row to finish publishes its token.
 template <int Threads, int Together>
 __global__ __launch_bounds__(Threads) void sample_kernel(const __grid_constant__ sample_call call,
@@ -94,9 +90,13 @@ auto kernel_for(cuda /*backend*/, const Call& /*call*/) {
     constexpr int threads = 256;
     constexpr int together = 8;
     const int outputs = on.batch.outputs;
+    if (on.batch.has_filters) {
+      launch_draw(*on.queue, logits_view<float>{call.logits.row<float>(0), outputs, call.logits.width}, batch_rows{on.batch});
+    } else {
     on.queue->launch(sample_kernel<threads, together>,
                      {dim3(outputs, ceil_div(call.logits.width, threads * together)), threads}, call,
                      on.batch);
+    }
     if (on.batch.has_targets)
       on.queue->launch(target_logprob_kernel<1024>, {dim3(outputs), 1024}, call, on.batch);
   };

@@ -1,28 +1,14 @@
 #pragma once
 
 #include <cmath>
-#include <limits>
+#include <span>
 
-#include "stagecraft/kernels/common/calls.hpp"
-#include "stagecraft/kernels/common/gumbel.hpp"
+#include "stagecraft/kernels/common/sampling_calls.hpp"
+#include "stagecraft/kernels/native/sampler.hpp"
 #include "stagecraft/kernels/native/step.hpp"
 
 namespace stagecraft {
 namespace native_kernels {
-
-inline token_id draw(const vector_view& logits, const noisy_score& score) {
-  token_id best = no_token;
-  float best_score = -std::numeric_limits<float>::infinity();
-  for (token_id token = 0; token < logits.size(); ++token) {
-    const float candidate = score(logits[token], token);
-    if (std::isnan(candidate)) return no_token;
-    if (candidate > best_score) {
-      best = token;
-      best_score = candidate;
-    }
-  }
-  return best;
-}
 
 inline float log_probability(const vector_view& logits, token_id token) {
   const float largest = logits.maxCoeff();
@@ -39,7 +25,7 @@ inline auto kernel_for(native /*backend*/, const sample_call& /*call*/) {
     step.parallel_for(step.batch.outputs, [&](int output) {
       const output_request& request = step.batch.requests[output];
       const vector_view logits = row_of(call.logits, output);
-      step.batch.publish(output, draw(logits, {request.sampling, step.batch.positions[request.token]}));
+      step.batch.publish(output, draw(std::span(logits.data(), logits.size()), {request.sampling, step.batch.positions[request.token]}));
       if (request.target != no_token)
         step.batch.results[output].target_logprob = log_probability(logits, request.target);
     });

@@ -1,0 +1,143 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <concepts>
+#include <cstddef>
+#include <functional>
+#include <span>
+#include <type_traits>
+#include <vector>
+
+#include "stagecraft/kernels/common/sampling_calls.hpp"
+
+/// The plain twin of kernels/cuda/sampler.cuh.
+namespace stagecraft::native_kernels {
+
+/// NaN if any logit is.
+inline float largest_of(std::span<const float> logits) {
+  float largest = -INFINITY;
+  for (const float logit : logits) {
+    if (std::isnan(logit)) return logit;
+    largest = std::max(largest, logit);
+  }
+  return largest;
+}
+
+inline float kth_largest(std::span<const float> logits, int k) {
+  std::vector<float> best(k);
+  std::ranges::partial_sort_copy(logits, best, std::greater<>());
+  return best.back();
+}
+
+/// The token with the best score among those ranked at `floor` or above.
+inline token_id best_from(std::span<const float> logits, ranked_token::bits floor, const noisy_score& score) {
+  ranked_token::bits best = 0;
+  for (token_id token = 0; token < std::ssize(logits); ++token) {
+    if (ranked_token::make(logits[token], token) >= floor)
+      best = std::max(best, ranked_token::make(score(logits[token], token), token));
+  }
+  return ranked_token::token_of(best);
+}
+
+inline token_mass::units mass_from(std::span<const float> logits, ranked_token::bits floor,
+                                   const token_mass& mass) {
+  token_mass::units sum = 0;
+  for (token_id token = 0; token < std::ssize(logits); ++token) {
+    if (ranked_token::make(logits[token], token) >= floor) sum += mass.of_any(logits[token]);
+  }
+  return sum;
+}
+
+inline token_id draw(std::span<const float> logits, const sampling_request& request, int sample = 0) {
+  const sampling_settings& settings = request.settings;
+  const noisy_score score = request.score(sample);
+  if (!settings.has_filters()) return best_from(logits, 0, score);
+  const float largest = largest_of(logits);
+  if (!std::isfinite(largest)) return best_from(logits, 0, score);
+
+  const token_mass mass(largest, settings.temperature);
+  const bool has_top_k = settings.top_k > 0 && settings.top_k < std::ssize(logits);
+  const auto top_k_floor = has_top_k ? ranked_token::least_with(kth_largest(logits, settings.top_k)) : 0;
+  const auto floor = std::max(top_k_floor, ranked_token::least_with(mass.logit_at(settings.min_p)));
+  token_id token = best_from(logits, floor, score);
+  if (settings.top_p >= 1) return token;
+  const auto nucleus = token_mass::nucleus(settings.top_p, mass_from(logits, top_k_floor, mass));
+  while (token != no_token) {
+    const ranked_token::bits above = ranked_token::make(logits[token], token) + 1;
+    if (mass_from(logits, above, mass) < nucleus) break;
+    token = best_from(logits, above, score);
+  }
+  return token;
+}
+
+inline void apply_rules(const logit_rules& rules, std::span<float> logits) {
+  std::vector<token_record> records(logits.size());
+  const auto known = [&](token_id token) { return token >= 0 && token < std::ssize(logits); };
+  for (const auto& [token, value] : std::span(rules.biases.data, rules.biases.size)) {
+    if (known(token)) records[token].bias = value;
+  }
+  for (const token_id token : std::span(rules.prompt.data, rules.prompt.size)) {
+    if (known(token)) records[token].in_prompt = true;
+  }
+  for (const token_id token : std::span(rules.output.data, rules.output.size)) {
+    if (known(token)) ++records[token].times_output;
+  }
+  for (token_id token = 0; token < std::ssize(logits); ++token)
+    logits[token] = rules.apply(logits[token], token, records[token]);
+}
+
+/// The log-probabilities of a row's drawn tokens, and its best ones.
+template <class T>
+void write_logprobs(const sampling_call<T>& call, std::size_t row, std::span<const float> logits) {
+  const float largest = largest_of(logits);
+  const bool usable = largest > -INFINITY;
+  const token_mass mass(largest, 1);
+  const token_mass::units total = usable ? mass_from(logits, 0, mass) : 0;
+  const auto describe = [&](token_id token) {
+    return usable && token != no_token ? token_logprob{token, mass.logprob(logits[token], total)}
+                                       : token_logprob{};
+  };
+  if (call.logprobs != nullptr) {
+    for (std::size_t i = row * call.samples; i < (row + 1) * call.samples; ++i)
+      call.logprobs[i] = describe(call.tokens[i]).logprob;
+  }
+  std::vector<ranked_token::bits> ranks(std::max<std::size_t>(logits.size(), call.top_count));
+  for (token_id token = 0; token < std::ssize(logits); ++token)
+    ranks[token] = ranked_token::make(logits[token], token);
+  std::ranges::partial_sort(ranks, ranks.begin() + call.top_count, std::greater<>());
+  for (int i = 0; i < call.top_count; ++i)
+    call.top[(row * call.top_count) + i] = describe(ranked_token::token_of(ranks[i]));
+}
+
+/// Draws tokens from each row of logits, on the calling thread.
+template <class T, class Processor = no_processor>
+  requires logit_processor<std::remove_cvref_t<Processor>> || row_processor<Processor>
+void sample_tokens(const sampling_call<T>& call, Processor&& processor = {}) {
+  const bool adjusts = call.rules != nullptr || !std::same_as<std::remove_cvref_t<Processor>, no_processor>;
+  call.check(adjusts);
+  const std::size_t vocabulary = call.logits.vocabulary;
+  for (int row = 0; row < call.logits.rows; ++row) {
+    const sampling_request& request = call.requests[row];
+    const std::vector<float> given(call.logits.row(row), call.logits.row(row) + vocabulary);
+    std::span<const float> logits = given;
+    if (adjusts) {
+      const std::span<float> adjusted(call.scratch + (row * vocabulary), vocabulary);
+      const logit_rules rules = call.rules != nullptr ? call.rules[row] : logit_rules{};
+      std::ranges::copy(given, adjusted.begin());
+      apply_rules(rules, adjusted);
+      if constexpr (row_processor<Processor>) {
+        processor(row, adjusted);
+      } else {
+        for (token_id token = 0; token < call.logits.vocabulary; ++token)
+          adjusted[token] = processor(adjusted[token], logit_site{row, token, request.position, rules.output});
+      }
+      logits = adjusted;
+    }
+    for (int sample = 0; sample < call.samples; ++sample)
+      call.tokens[(static_cast<std::size_t>(row) * call.samples) + sample] = draw(logits, request, sample);
+    if (call.wants_logprobs()) write_logprobs(call, row, given);
+  }
+}
+
+}  // namespace stagecraft::native_kernels
