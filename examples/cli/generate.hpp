@@ -51,9 +51,12 @@ struct generate_command {
     input->require_option(1);
     command.add_option("--max-tokens", options.max_tokens, "The most tokens to make")->capture_default_str();
     command.add_option("--temperature", options.temperature, "0 is greedy")->capture_default_str();
-    command.add_option("--top-k", options.top_k, "Sample from the k likeliest tokens; 0 is off")->capture_default_str();
-    command.add_option("--top-p", options.top_p, "Sample from the fewest tokens with this much probability")->capture_default_str();
-    command.add_option("--min-p", options.min_p, "Drop tokens below this fraction of the best probability")->capture_default_str();
+    command.add_option("--top-k", options.top_k, "Sample from the k likeliest tokens; 0 is off")
+        ->capture_default_str();
+    command.add_option("--top-p", options.top_p, "Sample from the fewest tokens with this much probability")
+        ->capture_default_str();
+    command.add_option("--min-p", options.min_p, "Drop tokens below this fraction of the best probability")
+        ->capture_default_str();
     command.add_option("--seed", options.seed, "Makes sampling repeatable");
     command.add_flag("--ignore-eos", options.ignore_eos, "Go on past end tokens");
     command.add_flag("--json", as_json, "Print the text, the ids and the finish reason as JSON");

@@ -88,6 +88,30 @@ TEST_P(Generation, SamplesFollowTheSoftmax) {
   }
 }
 
+TEST_P(Generation, EachFilterAtItsTightestIsGreedy) {
+  language_model llm = load();
+  const std::vector<token_id> greedy = llm.generate("abc").token_ids;
+  const std::vector<token_id> hot = llm.generate("abc", {.temperature = 9, .seed = 1}).token_ids;
+  ASSERT_NE(hot, greedy);
+  EXPECT_EQ(llm.generate("abc", {.temperature = 9, .top_k = 1}).token_ids, greedy);
+  EXPECT_EQ(llm.generate("abc", {.temperature = 9, .top_p = 1e-6F}).token_ids, greedy);
+  EXPECT_EQ(llm.generate("abc", {.temperature = 9, .min_p = 1}).token_ids, greedy);
+  EXPECT_EQ(llm.generate("abc", {.temperature = 9, .top_k = -1, .seed = 1}).token_ids, hot);
+}
+
+TEST_P(Generation, ARequestIsUnchangedByItsNeighboursFilters) {
+  language_model llm = load();
+  const std::vector<token_id> prompt{17, 4};
+  const std::vector<request> requests{{prompt, 40, {0.8F, 42}},
+                                      {prompt, 10, {2, 1, 20, 0.9F}},
+                                      {prompt, 40, {}},
+                                      {prompt, 20, {3, 2, 0, 0.7F, 0.1F}},
+                                      {prompt, 40, {3, 3}}};
+  const std::vector<completion> together = generator::run(llm.engine(), requests);
+  for (std::size_t i = 0; i < requests.size(); ++i)
+    EXPECT_EQ(together[i].token_ids, generator::run(llm.engine(), {&requests[i], 1})[0].token_ids) << i;
+}
+
 TEST_P(Generation, TinyTemperaturesAreGreedy) {
   language_model llm = load();
   for (const float temperature : {1e-5F, 1e-20F, 1e-44F}) {
@@ -105,6 +129,9 @@ TEST_P(Generation, BadRequestsAndThrowingCallbacksLeaveTheModelUsable) {
   EXPECT_THAT([&] { llm.generate(std::vector<token_id>{-1}); }, fails_with("-1", "vocabulary"));
   EXPECT_THAT([&] { llm.generate("abc", {.max_tokens = 0}); }, fails_with("max_tokens"));
   EXPECT_THAT([&] { llm.generate("abc", {.temperature = NAN}); }, fails_with("temperature"));
+  EXPECT_THAT([&] { llm.generate("abc", {.top_k = -2}); }, fails_with("top_k is -2"));
+  EXPECT_THAT([&] { llm.generate("abc", {.top_p = 0}); }, fails_with("top_p is 0"));
+  EXPECT_THAT([&] { llm.generate("abc", {.min_p = 2}); }, fails_with("min_p is 2"));
   EXPECT_THAT(([&] { llm.generate_batch(std::vector<std::vector<token_id>>{{1}, {}}); }),
               fails_with("prompt 2 of 2", "empty"));
   EXPECT_THAT([&] { llm.score("a"); }, fails_with("at least 2"));

@@ -78,8 +78,10 @@ class placed_problem {
 
   [[nodiscard]] sampling_outcome outcome() const {
     const int draws = call.logits.rows * call.samples;
-    sampling_outcome result{
-        Backend::read(call.tokens, draws), Backend::read(call.logprobs, call.top_count > 0 ? draws : 0), {}, {}};
+    sampling_outcome result{Backend::read(call.tokens, draws),
+                            Backend::read(call.logprobs, call.top_count > 0 ? draws : 0),
+                            {},
+                            {}};
     for (const auto& [token, logprob] : Backend::read(call.top, call.logits.rows * call.top_count)) {
       result.top_tokens.push_back(token);
       result.top_logprobs.push_back(logprob);

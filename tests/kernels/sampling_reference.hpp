@@ -48,9 +48,12 @@ inline std::map<token_id, double> reference_distribution(const sampling_row& row
   if (kept.empty()) return {};
   if (temperature == 0) return {{kept[0], 1.0}};
   const double largest = logits[kept[0]];
-  const auto weight = [&, t = temperature](token_id token) { return std::exp((logits[token] - largest) / t); };
+  const auto weight = [&, t = temperature](token_id token) {
+    return std::exp((logits[token] - largest) / t);
+  };
   const auto total = [&] {
-    return std::accumulate(kept.begin(), kept.end(), 0.0, [&](double sum, token_id t) { return sum + weight(t); });
+    return std::accumulate(kept.begin(), kept.end(), 0.0,
+                           [&](double sum, token_id t) { return sum + weight(t); });
   };
   if (top_k > 0 && top_k < std::ssize(kept)) {
     while (logits[kept.back()] < logits[kept[top_k - 1]]) kept.pop_back();

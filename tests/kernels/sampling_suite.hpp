@@ -56,8 +56,11 @@ using token_set = std::set<token_id>;
 
 TYPED_TEST_P(Sampler, FrequenciesFollowTheExactDistribution) {
   constexpr int draws = 20000;
-  for (const sampling_settings& settings : std::vector<sampling_settings>{
-           {0.7F, 1}, {2, 1 << 20, 30}, {1, 2 << 20, 0, 0.8F}, {1, 3 << 20, 0, 1, 0.05F}, {1.5F, 4 << 20, 60, 0.9F, 0.1F}}) {
+  for (const sampling_settings& settings : std::vector<sampling_settings>{{0.7F, 1},
+                                                                          {2, 1 << 20, 30},
+                                                                          {1, 2 << 20, 0, 0.8F},
+                                                                          {1, 3 << 20, 0, 1, 0.05F},
+                                                                          {1.5F, 4 << 20, 60, 0.9F, 0.1F}}) {
     const sampling_row row{normal_logits(150, 1.5F, 7), settings};
     // Half the draws differ by their seed, and half by their position.
     sampling_problem positions{std::vector(draws / 2, row)};
@@ -87,8 +90,8 @@ TYPED_TEST_P(Sampler, FrequenciesFollowTheExactDistribution) {
 }
 
 TYPED_TEST_P(Sampler, FiltersCutAtTheExactTokenOfALongRow) {
-  for (const sampling_settings& settings :
-       std::vector<sampling_settings>{{1, 0, 9}, {1, 0, 0, 0.0005F}, {1, 0, 40, 0.21F}, {1, 0, 0, 1, 0.993F}}) {
+  for (const sampling_settings& settings : std::vector<sampling_settings>{
+           {1, 0, 9}, {1, 0, 0, 0.0005F}, {1, 0, 40, 0.21F}, {1, 0, 0, 1, 0.993F}}) {
     const sampling_row row{normal_logits(20011, 0.01F, 3), settings};
     token_set kept;
     for (const auto& [token, probability] : reference_distribution(row)) kept.insert(token);
@@ -117,20 +120,22 @@ TYPED_TEST_P(Sampler, InfinitiesNaNAndMaskedRowsHaveDefinedResults) {
     EXPECT_EQ(this->drawn({{-FLT_MAX, 0, FLT_MAX, 1}, settings}, 20), (token_set{2}));
     EXPECT_EQ(this->drawn({{1, INFINITY, NAN, 2}, settings}, 20), (token_set{no_token}));
     EXPECT_EQ(this->drawn({{-INFINITY, -INFINITY}, settings}, 20), (token_set{no_token}));
-    EXPECT_EQ(this->drawn({.logits = {1, 2}, .settings = settings, .banned = {0, 1}}, 20), (token_set{no_token}));
+    EXPECT_EQ(this->drawn({.logits = {1, 2}, .settings = settings, .banned = {0, 1}}, 20),
+              (token_set{no_token}));
     EXPECT_EQ(this->drawn({.logits = {NAN, 2}, .settings = settings, .banned = {0}}, 20), (token_set{1}));
   }
 }
 
 TYPED_TEST_P(Sampler, LogprobsOfOddRowsAreDefined) {
   const float half = std::log(0.5F);
-  expect_same(solve<TypeParam>({.rows = {{{1, INFINITY, INFINITY}}, {{-INFINITY, 3, -INFINITY}}, {{1, NAN, 2}}},
-                                .top_count = 4}),
-              {{1, 1, no_token},
-               {half, 0, -INFINITY},
-               {1, 2, 0, no_token, 1, no_token, no_token, no_token, no_token, no_token, no_token, no_token},
-               {half, half, -INFINITY, -INFINITY, 0, -INFINITY, -INFINITY, -INFINITY, -INFINITY, -INFINITY,
-                -INFINITY, -INFINITY}});
+  expect_same(
+      solve<TypeParam>(
+          {.rows = {{{1, INFINITY, INFINITY}}, {{-INFINITY, 3, -INFINITY}}, {{1, NAN, 2}}}, .top_count = 4}),
+      {{1, 1, no_token},
+       {half, 0, -INFINITY},
+       {1, 2, 0, no_token, 1, no_token, no_token, no_token, no_token, no_token, no_token, no_token},
+       {half, half, -INFINITY, -INFINITY, 0, -INFINITY, -INFINITY, -INFINITY, -INFINITY, -INFINITY, -INFINITY,
+        -INFINITY}});
 }
 
 TYPED_TEST_P(Sampler, TinyTemperaturesAreGreedy) {
@@ -216,11 +221,11 @@ TYPED_TEST_P(Sampler, BadCallsNameTheirFault) {
   EXPECT_NO_THROW(with([](auto& call) { call = {.logits = {nullptr, 0, 3}}; })());
 }
 
-REGISTER_TYPED_TEST_SUITE_P(Sampler, FrequenciesFollowTheExactDistribution, FiltersCutAtTheExactTokenOfALongRow,
-                            TiesHaveDefinedResults, InfinitiesNaNAndMaskedRowsHaveDefinedResults,
-                            LogprobsOfOddRowsAreDefined, TinyTemperaturesAreGreedy,
-                            RulesApplyInOrderAndIgnoreUnknownIds, AProcessorSeesItsSiteAndComesAfterTheMask,
-                            ARequestDrawsTheSameAloneAndInAnyRow, ABanFollowsItsRequestWhenRowsAreReused,
-                            BadCallsNameTheirFault);
+REGISTER_TYPED_TEST_SUITE_P(Sampler, FrequenciesFollowTheExactDistribution,
+                            FiltersCutAtTheExactTokenOfALongRow, TiesHaveDefinedResults,
+                            InfinitiesNaNAndMaskedRowsHaveDefinedResults, LogprobsOfOddRowsAreDefined,
+                            TinyTemperaturesAreGreedy, RulesApplyInOrderAndIgnoreUnknownIds,
+                            AProcessorSeesItsSiteAndComesAfterTheMask, ARequestDrawsTheSameAloneAndInAnyRow,
+                            ABanFollowsItsRequestWhenRowsAreReused, BadCallsNameTheirFault);
 
 }  // namespace stagecraft::test

@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -24,7 +25,8 @@ struct cuda_sampler {
     void* memory = nullptr;
     cuda_kernels::check(cudaMalloc(&memory, values.size() * sizeof(T)), "allocating");
     const std::shared_ptr<void> owner(memory, cudaFree);
-    cuda_kernels::check(cudaMemcpy(memory, values.data(), values.size() * sizeof(T), cudaMemcpyDefault), "copying");
+    cuda_kernels::check(cudaMemcpy(memory, values.data(), values.size() * sizeof(T), cudaMemcpyDefault),
+                        "copying");
     cuda_kernels::check(cudaDeviceSynchronize(), "copying");
     return owner;
   }
@@ -32,7 +34,8 @@ struct cuda_sampler {
   static std::vector<T> read(const T* values, int count) {
     std::vector<T> copied(count);
     cuda_kernels::check(cudaDeviceSynchronize(), "sampling");
-    cuda_kernels::check(cudaMemcpy(copied.data(), values, count * sizeof(T), cudaMemcpyDeviceToHost), "copying");
+    cuda_kernels::check(cudaMemcpy(copied.data(), values, count * sizeof(T), cudaMemcpyDeviceToHost),
+                        "copying");
     return copied;
   }
   template <class T>
@@ -53,7 +56,7 @@ class CudaSampler : public Sampler<cuda_sampler> {
 
 TEST_F(CudaSampler, AgreesWithTheTwinOnShortRows) {
   std::uint64_t seed = 0;
-  for (const int vocabulary : {1, 2, 31, 33, 511, 513, 4095, 4096, 4097}) {
+  for (const int vocabulary : {1, 2, 31, 33, 255, 257, 2047, 2048, 2049}) {
     for (int round = 0; round < 2; ++round, ++seed) {
       SCOPED_TRACE(seed);
       expect_twin(random_problem(60, vocabulary, 4, seed));
@@ -61,9 +64,17 @@ TEST_F(CudaSampler, AgreesWithTheTwinOnShortRows) {
   }
 }
 
+// Enough draws that some land in the bin where a nucleus ends.
+TEST_F(CudaSampler, AgreesWithTheTwinOverManyDraws) {
+  sampling_problem problem = random_problem(100, 200, 1000, 0);
+  for (std::size_t i = 0; i < problem.rows.size(); ++i)
+    problem.rows[i].settings.top_p = (static_cast<float>(i) + 0.37F) / 100;
+  expect_twin(problem);
+}
+
 TEST_F(CudaSampler, AgreesWithTheTwinOnLongRows) {
   std::uint64_t seed = 100;
-  for (const int vocabulary : {32000, 50257, 65535, 65537, 128256, 131072, 131073, 262144}) {
+  for (const int vocabulary : {32000, 50257, 32769, 65535, 65536, 65537, 128256, 262144}) {
     SCOPED_TRACE(seed);
     expect_twin(random_problem(40, vocabulary, 2, seed++));
   }
@@ -75,7 +86,8 @@ TEST_F(CudaSampler, TakesSixteenBitLogits) {
     expect_twin<__nv_bfloat16>(random_problem(30, 9001, 3, seed));
   }
   for (const float temperature : {1e-3F, 1e-4F, 1e-5F, 0.0F}) {
-    EXPECT_THAT((solve<cuda_sampler, __half>({{{{10, 30, 20}, {temperature}}}, 50}).tokens), testing::Each(1));
+    EXPECT_THAT((solve<cuda_sampler, __half>({{{{10, 30, 20}, {temperature}}}, 50}).tokens),
+                testing::Each(1));
   }
 }
 
@@ -90,11 +102,12 @@ TEST_F(CudaSampler, AGraphReadsNewRequestsAndCallsTheHostAtEachReplay) {
       stream.get(), [&] { cuda_kernels::sample_tokens(placed.call, stream.get(), processor); });
   for (; shift < 3; ++shift) {
     std::vector<sampling_request> requests;
+    requests.reserve(problem.rows.size());
     for (sampling_row& row : problem.rows) requests.push_back({row.settings, ++row.position});
-    cuda_kernels::check(cudaMemcpyAsync(const_cast<sampling_request*>(placed.call.requests), requests.data(),
-                                        requests.size() * sizeof(sampling_request), cudaMemcpyHostToDevice,
-                                        stream.get()),
-                        "copying");
+    cuda_kernels::check(
+        cudaMemcpyAsync(const_cast<sampling_request*>(placed.call.requests), requests.data(),
+                        requests.size() * sizeof(sampling_request), cudaMemcpyHostToDevice, stream.get()),
+        "copying");
     cuda_kernels::check(cudaGraphLaunch(graph.get(), stream.get()), "replaying");
     expect_same(placed.outcome(), solve<native_sampler>(problem, edit));
   }

@@ -24,10 +24,10 @@ namespace stagecraft {
 
 struct generate_options {
   int max_tokens = 16;
-  float temperature = 0;                   ///< 0 is greedy.
-  int top_k = 0;  ///< Keeps the k likeliest tokens; 0 or -1 keeps all.
-  float top_p = 1;  ///< Then the fewest whose probabilities reach this.
-  float min_p = 0;  ///< Then those with at least this times the best one's probability.
+  float temperature = 0;  ///< 0 is greedy.
+  int top_k = 0;          ///< Keeps the k likeliest tokens; 0 or -1 keeps all.
+  float top_p = 1;        ///< Then the fewest whose probabilities reach this.
+  float min_p = 0;        ///< Then those with at least this times the best one's probability.
   std::optional<std::uint64_t> seed = {};  ///< A new one for each prompt unless it is set.
   bool ignore_eos = false;
   /// Gets the text of a single prompt as it is made, always as whole UTF-8.
@@ -154,10 +154,11 @@ class language_model {
     std::vector<request> requests;
     requests.reserve(prompts.size());
     for (const std::vector<token_id>& prompt : prompts) {
-      requests.push_back({prompt,
-                          options.max_tokens,
-                          {options.temperature, options.seed.value_or(seeds()), options.top_k, options.top_p, options.min_p},
-                          options.ignore_eos ? std::span<const token_id>() : end_tokens_});
+      requests.push_back(
+          {prompt,
+           options.max_tokens,
+           {options.temperature, options.seed.value_or(seeds()), options.top_k, options.top_p, options.min_p},
+           options.ignore_eos ? std::span<const token_id>() : end_tokens_});
       try {
         check_request(requests.back(), info());
       } catch (const error& problem) {

@@ -25,7 +25,8 @@ struct sampling_settings {
 inline void check_sampling(const sampling_settings& settings) {
   require(std::isfinite(settings.temperature) && settings.temperature >= 0,
           "temperature is {}; it must be 0 or more", settings.temperature);
-  require(settings.top_k >= -1, "top_k is {}; it must be at least 1, or 0 or -1 for no limit", settings.top_k);
+  require(settings.top_k >= -1, "top_k is {}; it must be at least 1, or 0 or -1 for no limit",
+          settings.top_k);
   require(settings.top_p > 0 && settings.top_p <= 1, "top_p is {}; it must be above 0 and at most 1",
           settings.top_p);
   require(settings.min_p >= 0 && settings.min_p <= 1, "min_p is {}; it must be from 0 to 1", settings.min_p);

@@ -222,7 +222,8 @@ class cuda_model final : public model {
     std::int64_t context = gpu_layout::key_segment;
     while (context < shape.longest_context) context *= 4;
     shape.longest_context = static_cast<int>(std::min<std::int64_t>(context, info_.max_context));
-    cuda_kernels::owned_graph& graph = graphs_[{shape.sequences, shape.longest_context, shape.has_filters, index}];
+    cuda_kernels::owned_graph& graph =
+        graphs_[{shape.sequences, shape.longest_context, shape.has_filters, index}];
     if (!graph)
       graph =
           cuda_kernels::capture(capturing_.stream(), [&] { enqueue(shape, slots_.at(index), capturing_); });

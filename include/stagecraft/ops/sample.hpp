@@ -15,7 +15,8 @@ struct sample : model_op<"sample", role::alone, key<Out, token_ids>, key<Logits,
   token_ids lower(auto& plan, const tensor& logits) const {
     require(logits.type == element_type::f32 && logits.rows == row_kind::outputs,
             "sample: \"{}\" must come from output_rows and a linear with fp32_output", Logits.view());
-    require(logits.width <= token_mass::most_tokens, "sample: the vocabulary is {}; the most is {}", logits.width, token_mass::most_tokens);
+    require(logits.width <= token_mass::most_tokens, "sample: the vocabulary is {}; the most is {}",
+            logits.width, token_mass::most_tokens);
     plan.expose_logits(logits);
     plan.launch(sample_call{
         logits, static_cast<sample_state*>(plan.zeros(sizeof(sample_state) * plan.limits().outputs))});

@@ -21,22 +21,33 @@ STAGECRAFT_HOST_DEVICE constexpr std::uint64_t mix_bits(std::uint64_t bits) {
 class noisy_score {
  public:
   STAGECRAFT_HOST_DEVICE noisy_score(const sampling_settings& settings, int position)
-      : temperature_(settings.temperature),
+      : logit_scale_(settings.temperature > 1 ? 1 / settings.temperature : 1),
+        noise_scale_(fminf(settings.temperature, 1)),
         stream_(mix_bits(mix_bits(settings.seed) + (golden * (position + 1)))) {}
 
   STAGECRAFT_HOST_DEVICE float operator()(float logit, token_id token) const {
-    if (temperature_ == 0) return logit;
-    const auto bits = static_cast<std::uint32_t>(mix_bits(stream_ + (golden * (token + 1))) >> 32U);
+    if (noise_scale_ == 0) return logit;
     // Small draws win, and are where a float is finest.
-    const float uniform = fminf((static_cast<float>(bits) + 0.5F) * 0x1p-32F, 1 - 0x1p-24F);
-    const float noise = -logf(-log1pf(-uniform));
-    return temperature_ < 1 ? fmaf(noise, temperature_, logit) : (logit / temperature_) + noise;
+    const float uniform = fminf((static_cast<float>(random_bits(token)) + 0.5F) * 0x1p-32F, 1 - 0x1p-24F);
+    return with_noise(logit, -logf(-log1pf(-uniform)));
+  }
+
+  /// The noise of a token whose bits start with n zeros is below (n + 1) ln 2.
+  [[nodiscard]] STAGECRAFT_HOST_DEVICE std::uint32_t random_bits(token_id token) const {
+    return static_cast<std::uint32_t>(mix_bits(stream_ + (golden * static_cast<std::uint32_t>(token + 1))) >>
+                                      32U);
+  }
+
+  /// It never falls as the noise rises. Only factors of at most 1 are used, so that nothing overflows.
+  [[nodiscard]] STAGECRAFT_HOST_DEVICE float with_noise(float logit, float noise) const {
+    return fmaf(noise, noise_scale_, logit * logit_scale_);
   }
 
  private:
   static constexpr std::uint64_t golden = 0x9E3779B97F4A7C15ULL;
 
-  float temperature_;
+  float logit_scale_;
+  float noise_scale_;
   std::uint64_t stream_;
 };
 

@@ -69,6 +69,9 @@ class token_mass {
     return largest_ + (log2f(ratio) / scale_);
   }
 
+  /// How often the probability halves when a logit falls by `distance`.
+  [[nodiscard]] STAGECRAFT_HOST_DEVICE float halvings_over(float distance) const { return distance * scale_; }
+
   /// At a temperature of 1, where `total` is the sum of `of_any` over the row.
   [[nodiscard]] STAGECRAFT_HOST_DEVICE float logprob(float logit, units total) const {
     return (logit == largest_ ? 0 : logit - largest_) - logf(static_cast<float>(total) / best);

@@ -6,22 +6,20 @@
 #include "stagecraft/kernels/common/sampling_math.hpp"
 #include "stagecraft/kernels/cuda/team.cuh"
 
-#ifndef TB
-#define TB 8
-#define TT 512
-#define TR 2
-#define TG 16
-#endif
 namespace stagecraft::cuda_kernels {
 
+/// Top-p from 128,256 logits on an H100 at batch 1 / 256: 14 / 103 us. With 1,024 bins 15 / 111; with 128
+/// threads and 8 resident 17 / 149; with 32 loads together and 3 resident 14 / 124. The 62 rows that run at
+/// once stay in the L2 cache between passes.
 struct sampler_tuning {
-  static constexpr int blocks = TB;  ///< For each row.
-  static constexpr int threads = TT;
-  static constexpr int resident = TR;  ///< Blocks on a processor.
-  static constexpr int together = TG;  ///< Loads that a thread has in flight.
+  static constexpr int blocks = 8;  ///< For each row.
+  static constexpr int threads = 256;
+  static constexpr int resident = 4;  ///< Blocks on a processor.
+  static constexpr int bins = 512;
+  static constexpr int together = 16;  ///< Loads that a thread has in flight.
 };
 
-using row_team = team<sampler_tuning::blocks, sampler_tuning::threads>;
+using row_team = team<sampler_tuning::blocks, sampler_tuning::threads, sampler_tuning::bins>;
 
 struct row_extent {
   float largest;  ///< NaN if any logit is.
@@ -41,7 +39,7 @@ class logit_share {
   __device__ row_extent measure(row_team& team, int k) {
     float largest = -INFINITY;
     float least = INFINITY;
-    for_all([&](float logit) {
+    for_all([&](float logit, token_id /*token*/) {
       asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest) : "f"(logit));
       if (logit > -INFINITY) least = fminf(least, logit);
     });
@@ -49,20 +47,19 @@ class logit_share {
     // If each warp has its part of k at or above some value, the team has k at or above the least of these.
     std::uint32_t left = key_of(largest);
     std::uint32_t bound = 0;
+#pragma unroll 1
     for (int taken = 0; taken < min(k, row_team::threads + 1); taken += row_team::warps) {
       bound = __reduce_max_sync(all_lanes, left);
       if (left == bound) left = 0;
     }
-    const uint3 keys = team.reduce(uint3{key_of(largest), key_of(least), bound}, [](uint3 a, uint3 b) {
-      return uint3{max(a.x, b.x), min(a.y, b.y), min(a.z, b.z)};
-    });
-    return {value_of_key(keys.x), value_of_key(keys.y), value_of_key(max(keys.y, keys.z))};
+    const uint3 keys = team.largest(uint3{key_of(largest), ~key_of(least), ~bound});
+    return {value_of_key(keys.x), value_of_key(~keys.y), value_of_key(max(~keys.y, ~keys.z))};
   }
 
   [[nodiscard]] __device__ bool reaches(float floor) const { return largest_ >= floor; }
-  [[nodiscard]] __device__ float largest() const { return largest_; }
 
-  /// Calls `visit(logit)` for each logit, and for some minus infinities. For little work on many logits.
+  /// Calls `visit(logit, token)` for each logit, and for some minus infinities. For little work on many
+  /// logits.
   __device__ void for_all(auto visit) const {
     for (int start = 0; start < count_; start += together) {
       float logits[together];
@@ -70,7 +67,7 @@ class logit_share {
 #pragma unroll
       for (int i = 0; i < together; ++i) {
         if (i % 8 == 0 && i >= count_ - start) break;
-        visit(logits[i]);
+        visit(logits[i], row_team::member() + ((start + i) * stride));
       }
     }
   }
@@ -79,17 +76,24 @@ class logit_share {
   /// a warp make their calls side by side, wherever their logits are.
   __device__ void for_each_from(float floor, auto visit) const {
     if (!reaches(floor)) return;
-    for (int start = 0; start < count_; start += together) {
-      float logits[together];
-      load(start, logits);
+    for (int start = 0; start < count_; start += 32) {
       std::uint32_t wanted = 0;
+#pragma unroll 1
+      for (int part = 0; part < min(32, count_ - start); part += together) {
+        float logits[together];
+        load(start + part, logits);
+        std::uint32_t found = 0;
 #pragma unroll
-      for (int i = 0; i < together; ++i) {
-        if (logits[i] >= floor) wanted |= 1U << i;
+        for (int i = 0; i < together; ++i) {
+          if (logits[i] >= floor) found |= 1U << i;
+        }
+        wanted |= found << part;
       }
-      for (; wanted != 0; wanted &= wanted - 1) {
-        const int offset = (start + __ffs(static_cast<int>(wanted)) - 1) * stride;
-        visit(static_cast<float>(first_[offset]), row_team::member() + offset);
+      while (wanted != 0) {
+        const int last = 31 - __clz(static_cast<int>(wanted));
+        wanted ^= 1U << last;
+        const unsigned offset = (start + last) * stride;
+        visit(static_cast<float>(first_[offset]), static_cast<token_id>(row_team::member() + offset));
       }
     }
   }
@@ -102,7 +106,8 @@ class logit_share {
     const T* from = first_ + (start * stride);
     const int left = count_ - start;
 #pragma unroll
-    for (int i = 0; i < together; ++i) logits[i] = i < left ? static_cast<float>(from[i * stride]) : -INFINITY;
+    for (int i = 0; i < together; ++i)
+      logits[i] = i < left ? static_cast<float>(from[i * stride]) : -INFINITY;
   }
 
   const T* first_;

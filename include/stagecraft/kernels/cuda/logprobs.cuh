@@ -10,9 +10,8 @@ namespace stagecraft::cuda_kernels {
 
 /// A team writes the log-probabilities of a row's drawn tokens, and takes its best tokens one by one.
 template <class T>
-__global__ STAGECRAFT_TEAM_OF(sampler_tuning::blocks)
-    __launch_bounds__(sampler_tuning::threads, sampler_tuning::resident) void logprobs_kernel(
-        const __grid_constant__ sampling_call<T> call) {
+__global__ STAGECRAFT_TEAM_BOUNDS(sampler_tuning) void logprobs_kernel(
+    const __grid_constant__ sampling_call<T> call) {
   __shared__ row_team::storage shared;
   let_next_kernel_start();
   if (row_team::is_spare()) return;
@@ -26,7 +25,7 @@ __global__ STAGECRAFT_TEAM_OF(sampler_tuning::blocks)
   const bool usable = extent.largest > -INFINITY;
   const token_mass mass(extent.largest, 1);
   token_mass::units total = 0;
-  if (usable) share.for_all([&](float logit) { total += mass.of_any(logit); });
+  if (usable) share.for_all([&](float logit, token_id /*token*/) { total += mass.of_any(logit); });
   total = team.sum(total);
   const auto describe = [&](token_id token) {
     return usable && token != no_token
@@ -51,7 +50,8 @@ __global__ STAGECRAFT_TEAM_OF(sampler_tuning::blocks)
       });
     }
     taken = team.largest(offer);
-    if (row_team::member() == 0) call.top[(row * call.top_count) + i] = describe(ranked_token::token_of(taken));
+    if (row_team::member() == 0)
+      call.top[(row * call.top_count) + i] = describe(ranked_token::token_of(taken));
   }
 }
 

@@ -91,11 +91,13 @@ auto kernel_for(cuda /*backend*/, const Call& /*call*/) {
     constexpr int together = 8;
     const int outputs = on.batch.outputs;
     if (on.batch.has_filters) {
-      launch_draw(*on.queue, logits_view<float>{call.logits.row<float>(0), outputs, call.logits.width}, batch_rows{on.batch});
+      launch_draw(*on.queue,
+                  logits_view<float>{call.logits.template row<float>(0), outputs, call.logits.width},
+                  batch_rows{on.batch});
     } else {
-    on.queue->launch(sample_kernel<threads, together>,
-                     {dim3(outputs, ceil_div(call.logits.width, threads * together)), threads}, call,
-                     on.batch);
+      on.queue->launch(sample_kernel<threads, together>,
+                       {dim3(outputs, ceil_div(call.logits.width, threads * together)), threads}, call,
+                       on.batch);
     }
     if (on.batch.has_targets)
       on.queue->launch(target_logprob_kernel<1024>, {dim3(outputs), 1024}, call, on.batch);

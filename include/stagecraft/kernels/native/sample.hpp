@@ -25,7 +25,8 @@ inline auto kernel_for(native /*backend*/, const sample_call& /*call*/) {
     step.parallel_for(step.batch.outputs, [&](int output) {
       const output_request& request = step.batch.requests[output];
       const vector_view logits = row_of(call.logits, output);
-      step.batch.publish(output, draw(std::span(logits.data(), logits.size()), {request.sampling, step.batch.positions[request.token]}));
+      step.batch.publish(output, draw(std::span(logits.data(), logits.size()),
+                                      {request.sampling, step.batch.positions[request.token]}));
       if (request.target != no_token)
         step.batch.results[output].target_logprob = log_probability(logits, request.target);
     });

@@ -130,7 +130,8 @@ void sample_tokens(const sampling_call<T>& call, Processor&& processor = {}) {
         processor(row, adjusted);
       } else {
         for (token_id token = 0; token < call.logits.vocabulary; ++token)
-          adjusted[token] = processor(adjusted[token], logit_site{row, token, request.position, rules.output});
+          adjusted[token] =
+              processor(adjusted[token], logit_site{row, token, request.position, rules.output});
       }
       logits = adjusted;
     }
