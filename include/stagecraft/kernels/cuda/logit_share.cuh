@@ -8,9 +8,9 @@
 
 namespace stagecraft::cuda_kernels {
 
-/// Top-p from 128,256 logits on an H100 at batch 1 / 256: 14 / 103 us. With 1,024 bins 15 / 111; with 128
-/// threads and 8 resident 17 / 149; with 32 loads together and 3 resident 14 / 124. The 62 rows that run at
-/// once stay in the L2 cache between passes.
+/// Top-p from 128,256 logits on an H100 at batch 1 / 256: 14 / 103 us. With 128 threads and 8 resident,
+/// 17 / 149. With 1,024 bins, 15 / 111; with those, 32 loads together and 3 resident, 14 / 124. The 62 rows
+/// that run at once stay in the L2 cache between passes.
 struct sampler_tuning {
   static constexpr int blocks = 8;  ///< For each row.
   static constexpr int threads = 256;
