@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "../tests/support/attention_problem.cuh"
+#include "support/attention_problem.cuh"
 
 namespace {
 
@@ -125,14 +125,13 @@ struct benchmarks {
 
 int main(int argc, char** argv) try {
   const benchmarks all{argc > 1 ? argv[1] : ""};
+  for (const auto& [sequences, length] : std::vector<std::pair<int, int>>{
+           {1, 1024}, {1, 32768}, {16, 1024}, {64, 4096}, {16, 4096}, {3, 5000}, {100, 300}})
+    all.time<128>(false, sequences, length);
   all.both_forms<64>(4, 4096);
   for (const auto& [sequences, length] :
        std::vector<std::pair<int, int>>{{16, 1024}, {4, 4096}, {1, 16384}, {3, 700}})
     all.both_forms<128>(sequences, length);
-  for (const auto& [sequences, length] : std::vector<std::pair<int, int>>{
-           {1, 1024}, {1, 32768}, {16, 1024}, {64, 4096}, {16, 4096}, {3, 5000}, {100, 300}})
-    all.time<128>(false, sequences, length);
-#ifndef A_QUICK
   all.time<64>(false, 16, 4096);
   all.both_phases<32>();
   all.both_phases<80>();
@@ -145,7 +144,6 @@ int main(int argc, char** argv) try {
   all.both_phases<128>(" window", sliding_window{2048});
   all.both_phases<128>(" soft cap", soft_cap(50));
   all.both_phases<128>(" sinks", sinks{sink_scores.data()});
-#endif
 } catch (const std::exception& problem) {
   std::cerr << problem.what() << '\n';
   return 1;

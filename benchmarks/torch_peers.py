@@ -110,6 +110,17 @@ def compiled_step_ms(settings: Settings, batch: int, tokens: int, context: int) 
     return min(times)
 
 
+def cudnn_attention_us(prefill: bool, head_size: int, batch: int, length: int) -> float:
+    """32 query and 8 KV heads. Decode goes through 32 contiguous caches in turn, to get past the L2."""
+    layers = 1 if prefill else 32
+    q = random(batch, 32, length if prefill else 1, head_size)
+    caches = [[random(batch, 8, length, head_size) for _ in "kv"] for _ in range(layers)]
+    attend = functional.scaled_dot_product_attention
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        ms = graph_ms(lambda: [attend(q, *cache, is_causal=prefill, enable_gqa=True) for cache in caches])
+    return 1e3 * ms / layers
+
+
 def best_seconds(work: Callable[[], object], device: str) -> float:
     times = []
     for _ in range(3):

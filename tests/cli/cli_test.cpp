@@ -65,6 +65,8 @@ TEST_F(Cli, GenerateRunsAFileInOrder) {
             run(command + " --prompt one").out + run(command + " --prompt 'two, longer'").out);
   write_file(folder / "p.jsonl", "{\"prompt\": \"one\"}\n{\"text\": \"two\"}\n");
   expect_failure(command + " --prompts p.jsonl", "line 2: prompt is missing");
+  write_file(folder / "p.jsonl", "\n{\"prompt\": \"one\", \"max_tokens\": 2}\n");
+  expect_failure(command + " --prompts p.jsonl", "line 2: max_tokens");
 }
 
 TEST_F(Cli, ScoreGivesALogProbabilityForEachLaterToken) {

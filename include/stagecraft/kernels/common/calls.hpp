@@ -65,16 +65,4 @@ struct linear_call {
   }
 };
 
-struct sample_state {
-  unsigned long long best;
-  unsigned arrivals;
-};
-
-struct sample_call {
-  static constexpr std::string_view kernel_name = "sample";
-  tensor logits;
-  sample_state* states = nullptr;               ///< [outputs], zero before and after.
-  tensor output = {.rows = row_kind::outputs};  ///< Empty: the results go to the batch.
-};
-
 }  // namespace stagecraft
