@@ -1,12 +1,12 @@
 // Times the attention kernels as graph replays, with 32 query heads and 8 KV heads in bf16, on shuffled pages
 // of 64 tokens. Prints one JSON object a line. Usage: benchmark_attention [FILTER]
-#include <algorithm>
 #include <exception>
 #include <iostream>
 #include <string>
 #include <vector>
 
 #include "support/attention_problem.cuh"
+#include "timing.cuh"
 
 namespace {
 
@@ -30,23 +30,6 @@ device_array<element> random_array(std::size_t size) {
   randomize<<<1024, 256>>>(values.data(), size);
   cuda_kernels::check(cudaDeviceSynchronize(), "filling");
   return values;
-}
-
-/// The median of seven timings of five replays, as for the peer.
-double replay_seconds(cudaStream_t stream, const cuda_kernels::owned_graph& graph) {
-  cudaEvent_t ends[2];
-  for (cudaEvent_t& event : ends) cuda_kernels::check(cudaEventCreate(&event), "timing");
-  std::vector<float> times(7);
-  for (float& ms : times) {
-    cuda_kernels::check(cudaEventRecord(ends[0], stream), "timing");
-    for (int i = 0; i < 5; ++i) cuda_kernels::check(cudaGraphLaunch(graph.get(), stream), "timing");
-    cuda_kernels::check(cudaEventRecord(ends[1], stream), "timing");
-    cuda_kernels::check(cudaEventSynchronize(ends[1]), "timing");
-    cuda_kernels::check(cudaEventElapsedTime(&ms, ends[0], ends[1]), "timing");
-  }
-  for (cudaEvent_t event : ends) cuda_kernels::check(cudaEventDestroy(event), "timing");
-  std::ranges::sort(times);
-  return times[3] / 5e3;
 }
 
 struct benchmarks {
@@ -94,7 +77,8 @@ struct benchmarks {
         cuda_kernels::attend<element, HeadSize>(call, view, queue);
       }
     });
-    const double seconds = replay_seconds(stream.get(), graph) / layers;
+    const double seconds =
+        timing::replay_microseconds(stream.get(), [&](int) { return graph.get(); }) / 1e6 / layers;
 
     // Only the keys that a query sees count. As for the peer, a causal square counts as half.
     double keys = 0;

@@ -1,7 +1,6 @@
 // Usage: benchmark_sampling [FILTER]
 // Times the sampler as graph replays, and prints one JSON object for each case whose name holds FILTER.
 
-#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -11,6 +10,8 @@
 #include <vector>
 
 #include "stagecraft/kernels/cuda/sampler.cuh"
+#include "support/device_array.cuh"
+#include "timing.cuh"
 
 namespace {
 
@@ -30,20 +31,6 @@ struct logits_shape {
   float deviation = 3;
 };
 
-template <class T>
-owned<T*, cudaFree> device_array(std::size_t size) {
-  T* memory = nullptr;
-  check(cudaMalloc(&memory, size * sizeof(T)), "allocating");
-  return owned<T*, cudaFree>(memory);
-}
-
-template <class T>
-owned<T*, cudaFree> upload(const std::vector<T>& values) {
-  auto copy = device_array<T>(values.size());
-  check(cudaMemcpy(copy.get(), values.data(), values.size() * sizeof(T), cudaMemcpyHostToDevice), "copying");
-  return copy;
-}
-
 __global__ void fill_normal(float* logits, int vocabulary, float deviation) {
   for (int i = thread_index(); i < vocabulary; i += static_cast<int>(blockDim.x)) {
     const std::uint64_t index = (std::uint64_t{blockIdx.x} * vocabulary) + i;
@@ -52,61 +39,45 @@ __global__ void fill_normal(float* logits, int vocabulary, float deviation) {
   }
 }
 
-/// As the peer is timed: the median of seven runs of five replays. Each replay has its own seeds, since the
-/// time depends on the draw.
-float microseconds(const workload& work, const logits_shape& shape) {
-  constexpr int runs = 7;
-  constexpr int replays = 5;
+/// Each replay has its own seeds, since the time depends on the draw.
+double microseconds(const workload& work, const logits_shape& shape) {
+  using test::device_array;
+  using timing::replays;
+  using timing::runs;
   constexpr int history = 1024;
   const owned_stream stream = make_stream();
   const std::size_t rows = shape.rows;
   const auto logits = device_array<float>(rows * shape.vocabulary);
   const auto scratch = device_array<float>(rows * shape.vocabulary);
   const auto tokens = device_array<token_id>(rows);
-  const auto top = device_array<token_logprob>(rows * work.top_count);
-  fill_normal<<<shape.rows, 1024, 0, stream.get()>>>(logits.get(), shape.vocabulary, shape.deviation);
+  const auto top = device_array<token_logprob>((rows * work.top_count) + 1);
+  fill_normal<<<shape.rows, 1024, 0, stream.get()>>>(logits.data(), shape.vocabulary, shape.deviation);
 
   std::vector<token_id> seen(history);
   for (int i = 0; i < history; ++i) seen[i] = static_cast<token_id>(mix_bits(i) % shape.vocabulary);
-  const auto output = upload(seen);
-  const auto rules = upload(std::vector<logit_rules>(
-      rows, {.output = {output.get(), history}, .repetition_penalty = 1.1F, .frequency_penalty = 0.1F}));
+  const auto output = device_array(seen);
+  const auto rules = device_array(std::vector<logit_rules>(
+      rows, {.output = {output.data(), history}, .repetition_penalty = 1.1F, .frequency_penalty = 0.1F}));
   std::vector<sampling_request> wanted(rows * runs * replays, {work.settings});
   for (std::size_t i = 0; i < wanted.size(); ++i) wanted[i].settings.seed = i;
-  const auto requests = upload(wanted);
+  const auto requests = device_array(wanted);
   check(cudaDeviceSynchronize(), "preparing");
 
   std::array<owned_graph, runs * replays> graphs;
   for (std::size_t i = 0; i < graphs.size(); ++i) {
-    const sampling_call<float> call{.logits = {logits.get(), shape.rows, shape.vocabulary},
-                                    .requests = requests.get() + (i * rows),
-                                    .tokens = tokens.get(),
-                                    .rules = work.penalties ? rules.get() : nullptr,
-                                    .scratch = scratch.get(),
-                                    .top = top.get(),
+    const sampling_call<float> call{.logits = {logits.data(), shape.rows, shape.vocabulary},
+                                    .requests = requests.data() + (i * rows),
+                                    .tokens = tokens.data(),
+                                    .rules = work.penalties ? rules.data() : nullptr,
+                                    .scratch = scratch.data(),
+                                    .top = top.data(),
                                     .top_count = work.top_count};
     graphs[i] = capture(stream.get(), [&] { sample_tokens(call, stream.get()); });
     check(cudaGraphLaunch(graphs[i].get(), stream.get()), "warming up");
   }
   check(cudaStreamSynchronize(stream.get()), "warming up");
 
-  std::array<owned_event, 2> marks;
-  for (owned_event& mark : marks) {
-    cudaEvent_t event = nullptr;
-    check(cudaEventCreate(&event), "creating an event");
-    mark.reset(event);
-  }
-  std::array<float, runs> milliseconds{};
-  for (int run = 0; run < runs; ++run) {
-    check(cudaEventRecord(marks[0].get(), stream.get()), "timing");
-    for (int i = 0; i < replays; ++i)
-      check(cudaGraphLaunch(graphs[(run * replays) + i].get(), stream.get()), "replaying");
-    check(cudaEventRecord(marks[1].get(), stream.get()), "timing");
-    check(cudaEventSynchronize(marks[1].get()), "replaying");
-    check(cudaEventElapsedTime(&milliseconds[run], marks[0].get(), marks[1].get()), "timing");
-  }
-  std::ranges::sort(milliseconds);
-  return milliseconds[runs / 2] * 1e3F / replays;
+  return timing::replay_microseconds(stream.get(), [&](int i) { return graphs.at(i).get(); });
 }
 
 void run(std::string_view filter) {

@@ -48,10 +48,18 @@ int main() try {
   cuda_kernels::launcher queue(stream.get());
   const tensor input{qkv.data().get(), shape.qkv_width(), element_type::f16};
   const tensor output{attended.data().get(), shape.query_width(), element_type::f16};
-  const kv_cache_view cache{keys.data().get(), values.data().get(), shape.kv_heads, shape.head_size, limits.page_tokens};
-  cuda_kernels::transform_heads<__half>({input, shape, {.rotary = table.view(frequencies.data().get())}, cache, input}, batch, queue);
-  cuda_kernels::attend<__half, 64>(attention_call<sliding_window>{input, shape, cache, output, {.size = 3}, 0, partials.data().get(), counters.data().get()}, batch, queue);
-  cuda_kernels::sample_tokens(sampling_call<__half>{.logits = {attended.data().get(), tokens, output.width}, .requests = requests.data().get(), .tokens = drawn.data().get()}, stream.get());
+  const kv_cache_view cache{keys.data().get(), values.data().get(), shape.kv_heads, shape.head_size,
+                            limits.page_tokens};
+  cuda_kernels::transform_heads<__half>(
+      {input, shape, {.rotary = table.view(frequencies.data().get())}, cache, input}, batch, queue);
+  cuda_kernels::attend<__half, 64>(
+      attention_call<sliding_window>{
+          input, shape, cache, output, {.size = 3}, 0, partials.data().get(), counters.data().get()},
+      batch, queue);
+  cuda_kernels::sample_tokens(sampling_call<__half>{.logits = {attended.data().get(), tokens, output.width},
+                                                    .requests = requests.data().get(),
+                                                    .tokens = drawn.data().get()},
+                              stream.get());
 
   cuda_kernels::check(cudaStreamSynchronize(stream.get()), "running");
   for (const token_id token : thrust::host_vector<token_id>(drawn)) std::cout << token << '\n';

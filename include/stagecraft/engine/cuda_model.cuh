@@ -222,7 +222,7 @@ class cuda_model final : public model {
 
   /// Graphs are captured on first use. Contexts share one within a factor of four.
   cudaGraphExec_t graph_for(batch_shape shape, int index) {
-    std::int64_t context = gpu_layout::key_segment;
+    std::int64_t context = gpu_layout::shortest_segment;
     while (context < shape.longest_context) context *= 4;
     shape.longest_context = static_cast<int>(std::min<std::int64_t>(context, info_.max_context));
     cuda_kernels::owned_graph& graph =

@@ -23,6 +23,15 @@ struct segment_records {
   float* first;
   int heads;
 
+  segment_records() = default;
+
+  /// A sequence has fewer segments than its pages have runs of the shortest length, plus one.
+  __device__ segment_records(float* partials, int head_count, std::int64_t page_tokens, int first_page,
+                             int sequence)
+      : first(partials +
+              (((first_page * page_tokens / gpu_layout::shortest_segment) + sequence) * head_count * size)),
+        heads(head_count) {}
+
   [[nodiscard]] __device__ float* at(int segment, int head) const {
     return first + (((static_cast<std::int64_t>(segment) * heads) + head) * size);
   }

@@ -30,6 +30,7 @@ struct segment_share {
   int begin;
   int end;
 
+  segment_share() = default;
   __device__ segment_share(const query_tile& tile, int split, int splits)
       : all_begin(gpu_layout::segment_of(tile.first_key)),
         all_end(gpu_layout::segment_of(tile.end_key - 1) + 1) {
@@ -59,15 +60,24 @@ __global__ __launch_bounds__(split_block::threads, HeadSize <= 128 ? 2 : 1) void
   __shared__ typename sums_type::exchange exchange;
   __shared__ uint4 added[2][HeadSize / 8];  // The new key and value, in the order of a row of the cache.
   __shared__ bool merges;
+  // These are the same for the whole block, and here they take no registers.
+  __shared__ query_tile tile;
+  __shared__ segment_share share;
+  __shared__ segment_records<HeadSize> records;
   let_next_kernel_start();
   const head_shape& shape = call.shape;
   const int sequence = static_cast<int>(blockIdx.y);
-  const query_tile tile = query_tile::make(batch, shape, call.variant, key_tile, sequence,
-                                           static_cast<int>(blockIdx.x) % shape.kv_heads,
-                                           static_cast<int>(blockIdx.x) / shape.kv_heads, block::queries);
-  if (tile.count <= 0) return;
-  const segment_share share(tile, static_cast<int>(blockIdx.z), static_cast<int>(gridDim.z));
-  if (share.begin == share.end) return;
+  const query_tile own_tile = query_tile::make(batch, shape, call.variant, key_tile, sequence,
+                                               static_cast<int>(blockIdx.x) % shape.kv_heads,
+                                               static_cast<int>(blockIdx.x) / shape.kv_heads, block::queries);
+  if (own_tile.count <= 0) return;
+  const segment_share own_share(own_tile, static_cast<int>(blockIdx.z), static_cast<int>(gridDim.z));
+  if (own_share.begin == own_share.end) return;
+  if (thread_index() == 0) {
+    tile = own_tile;
+    share = own_share;
+    records = {call.partials, shape.heads, call.cache.page_tokens, batch.first_page[sequence], sequence};
+  }
   const int* pages = batch.pages_of(sequence);
   const int warp = warp_index();
   const int lane = lane_index();
@@ -120,11 +130,6 @@ __global__ __launch_bounds__(split_block::threads, HeadSize <= 128 ? 2 : 1) void
   const int first_head = tile.head_of(0);
   T* const cache_run = static_cast<T*>(is_value ? call.cache.values : call.cache.keys) +
                        call.cache.offset(pages, tile.first_position / 8 * 8, tile.kv_head);
-  const std::int64_t first_record = (static_cast<std::int64_t>(batch.first_page[sequence]) *
-                                     call.cache.page_tokens / gpu_layout::shortest_segment) +
-                                    sequence;
-  const segment_records<HeadSize> records{
-      call.partials + (first_record * shape.heads * segment_records<HeadSize>::size), shape.heads};
   wait_for_inputs();
 
   if (geometry.appends) {
@@ -214,14 +219,14 @@ __global__ __launch_bounds__(split_block::threads, HeadSize <= 128 ? 2 : 1) void
   }
   block::sync();
   if (thread_index() == 0)
-    merges = is_last_arrival(call.counters[(sequence * shape.heads) + first_head], share.end - share.begin,
-                             share.all_end - share.all_begin);
+    merges = is_last_arrival(call.counters[(sequence * shape.heads) + tile.head_of(0)],
+                             share.end - share.begin, share.all_end - share.all_begin);
   block::sync();
   if (!merges) return;
   constexpr int spans = ceil_div(HeadSize, 2 * warp_size);
 #pragma unroll 1
   for (int i = warp; i < tile.count * spans; i += block::warps) {
-    const int head = first_head + (i / spans);
+    const int head = tile.head_of(0) + (i / spans);
     const int column = ((i % spans * warp_size) + lane) * 2;
     const auto [sums, reference, weight] =
         records.merge(share.all_begin, share.all_end, head, min(column, HeadSize - 2));

@@ -55,10 +55,10 @@ __device__ void wait(float (&sums)[Groups][4]) {
 #define STAGECRAFT_NAMES_32 STAGECRAFT_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define STAGECRAFT_NAMES_64 \
   STAGECRAFT_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define STAGECRAFT_NAMES_128                                                                              \
-  STAGECRAFT_NAMES_64                                                                                     \
-      ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, " \
-      "%51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define STAGECRAFT_NAMES_128                                                                          \
+  STAGECRAFT_NAMES_64                                                                                 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, " \
+  "%51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define STAGECRAFT_TYPED(N, TYPE, ADD, REST, ...)                                                    \
   asm volatile("{ .reg .pred add; setp.ne.u32 add, " ADD ", 0; wgmma.mma_async.sync.aligned.m64n" #N \
                "k16.f32." TYPE "." TYPE " {" STAGECRAFT_NAMES_##N "}, " REST "; }"                   \
