@@ -3,6 +3,7 @@
 #include <exception>
 #include <iostream>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "support/attention_problem.cuh"
@@ -61,7 +62,9 @@ struct benchmarks {
     const device_array<unsigned> counters(gpu_layout::attention_counters(shape, limits));
 
     const cuda_kernels::owned_stream stream = cuda_kernels::make_stream();
-    cuda_kernels::launcher queue(stream.get());
+    cuda_kernels::launcher queue(stream.get(), std::string_view(label) == " unchained"
+                                                   ? cuda_kernels::chaining::off
+                                                   : cuda_kernels::chaining::on);
     const auto graph = cuda_kernels::capture(stream.get(), [&] {
       for (int layer = 0; layer < layers; ++layer) {
         element* keys = caches.data() + (pool * 2 * layer);
@@ -112,6 +115,8 @@ int main(int argc, char** argv) try {
   for (const auto& [sequences, length] : std::vector<std::pair<int, int>>{
            {1, 1024}, {1, 32768}, {16, 1024}, {64, 4096}, {16, 4096}, {3, 5000}, {100, 300}})
     all.time<128>(false, sequences, length);
+  all.time<128>(false, 1, 1024, " unchained");
+  all.time<128>(false, 16, 1024, " unchained");
   all.both_forms<64>(4, 4096);
   for (const auto& [sequences, length] :
        std::vector<std::pair<int, int>>{{16, 1024}, {4, 4096}, {1, 16384}, {3, 700}})

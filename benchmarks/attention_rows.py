@@ -31,7 +31,7 @@ def attention_rows(programs: Path) -> Iterator[str]:
     for line in output.stdout.splitlines():
         result = json.loads(line)
         name, ours = result["name"], result["microseconds"]
-        prefill, work = name.startswith("prefill"), name.removesuffix(" faster form")
+        prefill, work = name.startswith("prefill"), re.sub(" (faster form|unchained)", "", name)
         limit = f"of {PEAK_TFLOPS} TFLOP/s" if prefill else f"of {bandwidth:.0f} GB/s"
         row = f"attention {name:<38} ours {ours:7.1f} us  {result['rate']:4} {limit}"
         if work[-1].isdigit():  # cuDNN is not timed with a variant.

@@ -53,8 +53,8 @@ int main() try {
   cuda_kernels::transform_heads<__half>(
       {input, shape, {.rotary = table.view(frequencies.data().get())}, cache, input}, batch, queue);
   cuda_kernels::attend<__half, 64>(
-      attention_call<sliding_window>{
-          input, shape, cache, output, {.size = 3}, 0, partials.data().get(), counters.data().get()},
+      attention_call<sliding_window>{input, shape, cache, output, sliding_window(3), 0, partials.data().get(),
+                                     counters.data().get()},
       batch, queue);
   cuda_kernels::sample_tokens(sampling_call<__half>{.logits = {attended.data().get(), tokens, output.width},
                                                     .requests = requests.data().get(),

@@ -43,8 +43,10 @@ function(add_test_folder folder)
     target_compile_definitions(${target} PRIVATE STAGECRAFT_CLI="$<TARGET_FILE:stagecraft_cli>")
     add_dependencies(${target} stagecraft_cli)
   endif()
+  # The engine's tests measure the whole GPU's free memory.
+  string(COMPARE EQUAL "${folder}" engine serial)
   gtest_discover_tests(${target} TEST_PREFIX "${folder}." NO_PRETTY_VALUES NO_PRETTY_TYPES
-    DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 900)
+    DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 900 RUN_SERIAL ${serial})
 endfunction()
 
 file(GLOB entries CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *)

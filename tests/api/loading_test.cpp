@@ -60,6 +60,9 @@ TEST_P(Loading, OldAndNewRotarySpellingsAgree) {
   const std::vector<float> original = logits(copy);
   json rope = json::parse(read_file(copy.folder / "config.json"))["rope_parameters"];
   const double theta = rope["rope_theta"];
+  copy.edit("config.json", {{"rope_parameters", nullptr}});
+  copy.edit("config.json", {{"rope_parameters", {{"full_attention", rope}}}});
+  EXPECT_TRUE(logits(copy) == original);
   rope.erase("rope_theta");
   copy.edit("config.json", {{"rope_parameters", nullptr}, {"rope_scaling", rope}, {"rope_theta", theta}});
   EXPECT_TRUE(logits(copy) == original);

@@ -215,7 +215,7 @@ class trial {
   results inputs_;
   results expected_;
   cuda_kernels::owned_stream stream_ = cuda_kernels::make_stream();
-  cuda_kernels::launcher queue_{stream_.get()};
+  cuda_kernels::launcher queue_{stream_.get(), cuda_kernels::chaining::on};
   bool fused_ = false;
   bool invariant_ = true;
 };

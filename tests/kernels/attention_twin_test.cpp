@@ -93,6 +93,11 @@ TEST(Variants, AWindowOfFourAtNineSeesSixToNine) {
   EXPECT_THAT(weights_of(sliding_window{4}, some_scores), Pointwise(FloatNear(1e-6F), softmax(seen)));
 }
 
+TEST(Variants, ZeroDoesNotMeanOff) {
+  EXPECT_THAT([] { sliding_window(0); }, test::fails_with("the size is 0"));
+  EXPECT_THAT([] { soft_cap(0); }, test::fails_with("the cap is 0"));
+}
+
 TEST(Variants, AlibiFollowsASoftCap) {
   const std::vector<float> slopes{1.0F / 4, 1.0F / 16, 1.0F / 64, 1.0F / 256, 1.0F / 2, 1.0F / 8};
   for (int head = 0; head < 6; ++head) {

@@ -55,6 +55,10 @@ for rope, length in CASES:
 
 sin, cos = gptj.create_sinusoidal_positions(256, HEAD // 2)[None, POSITIONS].chunk(2, -1)
 heads = head.expand(1, len(POSITIONS), 1, HEAD)
-turned = torch.cat([gptj.apply_rotary_pos_emb(heads[..., : HEAD // 2], sin, cos), heads[..., HEAD // 2 :]], -1)
-cases.append(case({"max_position_embeddings": 256, "partial_rotary_factor": 0.5}, POSITIONS, turned[0, :, 0], True))
+turned = torch.cat(
+    [gptj.apply_rotary_pos_emb(heads[..., : HEAD // 2], sin, cos), heads[..., HEAD // 2 :]], -1
+)
+cases.append(
+    case({"max_position_embeddings": 256, "partial_rotary_factor": 0.5}, POSITIONS, turned[0, :, 0], True)
+)
 Path(__file__).with_name("rotary_cases.json").write_text("[\n" + ",\n".join(map(json.dumps, cases)) + "\n]\n")

@@ -28,8 +28,10 @@ class ragged_batch {
     auto& [positions, sequence_of, first_token, first_page, pages, planned_lengths] = parts;
     for (const run_of_tokens& run : runs) {
       first_token.push_back(static_cast<int>(positions.size()));
-      first_page.push_back(static_cast<int>(pages.size()));
-      pages.insert(pages.end(), run.pages.begin(), run.pages.end());
+      // Page tables may lie in any order; these lie backwards.
+      for (int& first : first_page) first += static_cast<int>(run.pages.size());
+      first_page.push_back(0);
+      pages.insert(pages.begin(), run.pages.begin(), run.pages.end());
       planned_lengths.push_back(run.planned_length);
       for (int position = run.start; position < run.end; ++position) positions.push_back(position);
       sequence_of.resize(positions.size(), shape_.sequences++);

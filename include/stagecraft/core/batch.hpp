@@ -59,7 +59,8 @@ struct batch_view : batch_shape {
   const int* first_token = nullptr;          ///< [sequences + 1]
   const int* first_page = nullptr;           ///< [sequences], where each page table starts in `pages`
   const int* pages = nullptr;
-  /// [sequences], or null: how long each will grow, for rotary scaling that depends on length.
+  /// [sequences]: how long each will grow, for rotary scaling that depends on length. Null or 0 means as
+  /// long as it is now.
   const int* planned_lengths = nullptr;
   token_id* sampled = nullptr;       ///< Read at the start of a step, and rewritten at its end.
   output_result* results = nullptr;  ///< [outputs], readable by the host
@@ -72,7 +73,8 @@ struct batch_view : batch_shape {
   }
 
   [[nodiscard]] STAGECRAFT_HOST_DEVICE int planned_length(int sequence) const {
-    return planned_lengths != nullptr ? planned_lengths[sequence] : 0;
+    if (planned_lengths != nullptr && planned_lengths[sequence] > 0) return planned_lengths[sequence];
+    return positions[first_token[sequence + 1] - 1] + 1;
   }
 
   STAGECRAFT_HOST_DEVICE void publish(int output, token_id token) const {

@@ -14,10 +14,20 @@
 
 namespace stagecraft {
 
+namespace detail {
+
+// Out of line, so that the many checks stay small and quick to compile.
+[[noreturn, gnu::cold, gnu::noinline]] inline void throw_formatted(fmt::string_view message,
+                                                                   fmt::format_args args) {
+  throw error(fmt::vformat(message, args));
+}
+
+}  // namespace detail
+
 /// Throws an `error` with a formatted message.
 template <class... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> message, Args&&... args) {
-  throw error(fmt::format(message, std::forward<Args>(args)...));
+  detail::throw_formatted(message, fmt::make_format_args(args...));
 }
 
 /// Throws an `error` unless `condition` holds. The message is formatted only on failure.

@@ -17,9 +17,7 @@ class rotary_config {
  public:
   /// `max_positions` is the config's `max_position_embeddings`.
   rotary_config(const config& file, const head_shape& shape, int max_positions)
-      : file_(file),
-        rope_(file.section(file.section("rope_scaling").empty() ? "rope_parameters" : "rope_scaling")),
-        max_positions_(max_positions) {
+      : file_(file), rope_(find_section(file)), max_positions_(max_positions) {
     settings.shape = shape;
     settings.theta = read_positive(rope_, "rope_theta", read_positive(file, "rope_theta", 10000));
     const double part =
@@ -35,6 +33,14 @@ class rotary_config {
   int context = 0;  ///< The longest sequence that the scaling is meant for.
 
  private:
+  /// New configs may have a section for each type of layer.
+  static config find_section(const config& file) {
+    const config all =
+        file.section(file.section("rope_scaling").empty() ? "rope_parameters" : "rope_scaling");
+    if (all.has("sliding_attention") && !all.has("full_attention")) all.reject("full_attention", "a section");
+    return all.has("full_attention") ? all.section("full_attention") : all;
+  }
+
   [[nodiscard]] int original_positions() const {
     return file_.size("original_max_position_embeddings",
                       rope_.size("original_max_position_embeddings", max_positions_));

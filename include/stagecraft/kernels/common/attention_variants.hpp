@@ -4,6 +4,7 @@
 #include <concepts>
 
 #include "stagecraft/core/host_device.hpp"
+#include "stagecraft/core/require.hpp"
 
 namespace stagecraft {
 
@@ -24,8 +25,8 @@ concept changes_scores = requires(const Variant& variant, score_place place) {
   { variant.score(0.0F, place) } -> std::same_as<float>;
 };
 
-/// `first_key(query)` hides the keys before it, which are then not even read. It must not fall as the query
-/// rises, nor pass the query.
+/// `first_key(query)` hides the keys before it, and must not fall as the query rises. The GPU still reads
+/// back to a multiple of 128, so pages must stay valid, and values finite, that far.
 template <class Variant>
 concept hides_old_keys = requires(const Variant& variant) {
   { variant.first_key(0) } -> std::same_as<int>;
@@ -60,16 +61,24 @@ STAGECRAFT_HOST_DEVICE int first_key_of([[maybe_unused]] const Variant& variant,
 struct causal {};
 
 /// A query sees `size` keys, its own included.
-struct sliding_window {
-  int size = 1;
+class sliding_window {
+ public:
+  explicit sliding_window(int size) : size_(size) {
+    require(size > 0, "sliding_window: the size is {}; it must be above 0", size);
+  }
 
-  [[nodiscard]] STAGECRAFT_HOST_DEVICE int first_key(int query) const { return query - size + 1; }
+  [[nodiscard]] STAGECRAFT_HOST_DEVICE int first_key(int query) const { return query - size_ + 1; }
+
+ private:
+  int size_;
 };
 
 /// cap * tanh(score / cap)
 class soft_cap {
  public:
-  explicit soft_cap(float cap) : cap_(cap), inverse_(1 / cap) {}
+  explicit soft_cap(float cap) : cap_(cap), inverse_(1 / cap) {
+    require(cap > 0 && std::isfinite(cap), "soft_cap: the cap is {}; it must be above 0", cap);
+  }
 
   [[nodiscard]] STAGECRAFT_HOST_DEVICE float score(float scaled, const score_place& /*place*/) const {
     float bent = scaled * inverse_;

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <array>
 #include <concepts>
-#include <cstdint>
 #include <utility>
 
 #include "stagecraft/kernels/cuda/heads.cuh"
@@ -29,15 +27,8 @@ void check_attention(const attention_call<Variant>& call, const batch_view& batc
   require(shape.group() <= 4096, "attention: {} query heads share a KV head; the limit is 4096",
           shape.group());
   require(batch.sequences <= 65535, "attention: {} sequences; the limit is 65535", batch.sequences);
-  for (const auto& [values, width] :
-       std::array{std::pair(call.input, input_width), std::pair(call.output, shape.query_width())}) {
-    require(values.type == (is_bf16<T> ? element_type::bf16 : element_type::f16),
-            "attention: a tensor is {}, which is not this kernel's type", name_of(values.type));
-    require(values.width >= width && values.width % 8 == 0 &&
-                reinterpret_cast<std::uintptr_t>(values.data) % 16 == 0,
-            "attention: a tensor's width is {}; its rows need {} elements, and to be aligned to 16 bytes",
-            values.width, width);
-  }
+  require_rows<T>("attention", call.input, input_width);
+  require_rows<T>("attention", call.output, shape.query_width());
 }
 
 template <class T, int HeadSize, class Variant>
@@ -48,10 +39,11 @@ void attend(const attention_call<Variant>& call, const batch_view& batch, launch
   launch_split_attention<T, HeadSize>(decode_attention_call<Variant>{call}, false, batch, queue);
 }
 
-/// It reads the older keys and values before it waits, so they must come from before the launcher's chain.
+/// It reads the older keys and values before it waits, so a chain must be broken after they are appended.
 template <class T, int HeadSize, class Variant>
 void attend(const decode_attention_call<Variant>& call, const batch_view& batch, launcher& queue) {
   check_attention<T, HeadSize>(call, batch, call.shape.qkv_width());
+  require_transform_fits(call.transform, call.shape);
   require(batch.tokens == batch.sequences, "decode_attention: {} sequences have {} new tokens",
           batch.sequences, batch.tokens);
   if (batch.tokens > 0) launch_split_attention<T, HeadSize>(call, true, batch, queue);

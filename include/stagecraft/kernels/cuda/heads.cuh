@@ -3,6 +3,7 @@
 #include <concepts>
 #include <cstdint>
 #include <numbers>
+#include <string_view>
 
 #include "stagecraft/kernels/common/attention_calls.hpp"
 #include "stagecraft/kernels/common/gpu_layout.hpp"
@@ -171,14 +172,32 @@ inline void require_cache_fits(const kv_cache_view& cache, const head_shape& sha
           shape.kv_heads, shape.head_size);
 }
 
+inline void require_transform_fits(const head_transform& transform, const head_shape& shape) {
+  require((transform.query_norm == nullptr) == (transform.key_norm == nullptr),
+          "heads: queries and keys need a norm each, or neither");
+  require(2 * transform.rotary.pairs <= shape.head_size, "rotary: {} elements turn, but head_dim is {}",
+          2 * transform.rotary.pairs, shape.head_size);
+}
+
+template <class T>
+void require_rows(std::string_view op, const tensor& values, int width) {
+  require(values.type == (is_bf16<T> ? element_type::bf16 : element_type::f16),
+          "{}: a tensor is {}, which is not this kernel's type", op, name_of(values.type));
+  require(values.width >= width && values.width % 8 == 0 &&
+              reinterpret_cast<std::uintptr_t>(values.data) % 16 == 0,
+          "{}: a tensor's width is {}; its rows need {} elements, and to be aligned to 16 bytes", op,
+          values.width, width);
+}
+
 /// Norms and rotates a batch's queries and keys, and appends its keys and values to the cache.
 template <class T>
 void transform_heads(const heads_call& call, const batch_view& batch, launcher& queue) {
   const int size = call.shape.head_size;
   require(size > 0 && size % 16 == 0 && size <= 256,
           "heads: head_dim is {}; the cuda back end needs a multiple of 16 up to 256", size);
-  require(2 * call.transform.rotary.pairs <= size, "rotary: {} elements turn, but head_dim is {}",
-          2 * call.transform.rotary.pairs, size);
+  require_transform_fits(call.transform, call.shape);
+  require_rows<T>("heads", call.input, call.shape.qkv_width());
+  require_rows<T>("heads", call.output, call.shape.qkv_width());
   if (call.cache.keys != nullptr) require_cache_fits(call.cache, call.shape);
   if (batch.tokens == 0) return;
   queue.launch(size <= 64 ? &heads_kernel<T, 1> : (size <= 128 ? &heads_kernel<T, 2> : &heads_kernel<T, 4>),

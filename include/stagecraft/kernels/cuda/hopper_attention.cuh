@@ -117,9 +117,9 @@ __device__ void fetch_tiles(const kv_cache_view& cache, bool keys, const batch_v
     for (int key = tile.first_key; key < tile.end_key; key += size) {
       const bool nearly_done = key == max(tile.first_key, (tile.end_key - 1) / size * size - size);
       if (keys && nearly_done && lane_index() == 0) claimed.wanted().arrive();
-      ring.push(cache,
-                {keys ? cache.keys : cache.values, pages, tile.kv_head, key, min(size, tile.length - key)},
-                size, false);
+      ring.template push<true>(
+          cache, {keys ? cache.keys : cache.values, pages, tile.kv_head, key, min(size, tile.length - key)},
+          size, false);
     }
     claimed.barriers.release(claim.slot);
   }
@@ -378,11 +378,11 @@ __global__ __launch_bounds__((hopper_block<HeadSize, Variant>::most_threads), 1)
   const int consumers = geometry.groups * 4;
   const auto ring = [&](int index) {
     return kv_ring<T, HeadSize>(reinterpret_cast<T*>(dynamic_shared() + (index * block::ring_bytes)),
-                                {barriers[index], consumers}, block::slots, block::key_tile);
+                                barriers[index], consumers, block::slots, block::key_tile);
   };
   const kv_ring<T, HeadSize> keys = ring(0);
   const kv_ring<T, HeadSize> values = ring(1);
-  const claimed_tiles claimed{tiles, {barriers[2], consumers + 2}};
+  const claimed_tiles claimed{tiles, {barriers[2], 1, consumers + 2}};
   __syncthreads();
   const int warp = warp_index();
   wait_for_inputs();

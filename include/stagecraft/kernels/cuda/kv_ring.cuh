@@ -13,8 +13,9 @@ struct cached_run {
   const void* pool;
   const int* pages;
   int kv_head;
-  int first;  ///< A multiple of the key tile.
-  int count;  ///< How many the cache holds, which may be none.
+  int first;              ///< A multiple of the key tile.
+  int count;              ///< How many the cache holds, which may be none.
+  bool adds_row = false;  ///< The reader writes the row after those itself.
 };
 
 /// For each slot of a ring, a barrier that its one writer passes and one that its readers pass.
@@ -24,9 +25,9 @@ class ring_barriers {
   using storage = std::uint64_t[2 * most_slots];
 
   /// Every thread calls this, and then passes a barrier of the whole block.
-  __device__ ring_barriers(storage& words, int reading_warps) : barriers_(words) {
+  __device__ ring_barriers(storage& words, int writer_arrivals, int reading_warps) : barriers_(words) {
     if (thread_index() >= most_slots) return;
-    full(thread_index()).init(1);
+    full(thread_index()).init(writer_arrivals);
     empty(thread_index()).init(reading_warps);
     publish_to_async();
   }
@@ -51,15 +52,20 @@ class ring_barriers {
 template <class T, int HeadSize>
 class kv_ring {
  public:
-  __device__ kv_ring(T* memory, ring_barriers barriers, int slots, int slot_keys)
-      : memory_(memory), barriers_(barriers), slots_(slots), slot_elements_(slot_keys * HeadSize) {}
+  /// Every thread calls this, and then passes a barrier of the whole block.
+  __device__ kv_ring(T* memory, ring_barriers::storage& barriers, int reading_warps, int slots, int slot_keys)
+      : memory_(memory),
+        barriers_(barriers, warp_size + 1, reading_warps),
+        slots_(slots),
+        slot_elements_(slot_keys * HeadSize) {}
 
   /// Fills the next slot, with zeros from the end of the run up to `rows`: a page's unused rows may hold NaN,
   /// and even a weight of zero would spread it.
+  template <bool ForWgmma>
   __device__ void push(const kv_cache_view& cache, const cached_run& run, int rows,
                        [[maybe_unused]] bool read_once, bool inputs_ready = true) {
     const int whole = run.count / 8 * 8;
-    const piece own = piece_of(cache, run, whole);
+    [[maybe_unused]] const piece own = piece_of(cache, run, whole);
     if (!inputs_ready) wait_for_inputs();
     barriers_.wait_until_empty(next_);
     T* const slot = data(next_);
@@ -68,21 +74,24 @@ class kv_ring {
     if (own.keys > 0)
       copy_bulk(slot + (own.first * HeadSize), own.source, own.keys * HeadSize * 2, full,
                 read_once ? read_once_policy() : reread_policy());
-    if (whole < rows) fill_tail(slot, cache, run, rows);
-    __syncwarp();
     if (lane_index() == 0) full.arrive_expecting(whole * HeadSize * 2);
 #else
-    for (int first = 0, lane = 0; first < whole; first += piece_keys(cache), ++lane) {
-      const auto* source = reinterpret_cast<const T*>(
-          __shfl_sync(all_lanes, reinterpret_cast<std::uintptr_t>(own.source), lane));
+    for (int first = 0; first < whole; first += piece_keys(cache)) {
+      const T* source =
+          static_cast<const T*>(run.pool) + cache.offset(run.pages, run.first + first, run.kv_head);
       for (int i = lane_index() * 8; i < min(piece_keys(cache), whole - first) * HeadSize; i += warp_size * 8)
         copy_async(slot + (first * HeadSize) + i, source + i);
     }
-    if (whole < rows) fill_tail(slot, cache, run, rows);
-    finish_copies();
-    __syncwarp();
     if (lane_index() == 0) full.arrive();
 #endif
+    if (whole < rows) {
+      request_tail(slot, cache, run, rows);
+      if constexpr (ForWgmma) {
+        finish_copies();
+        publish_to_async();
+      }
+    }
+    full.arrive_after_copies();
     next_.advance(slots_);
   }
 
@@ -127,22 +136,17 @@ class kv_ring {
   }
 
   /// In the layout, every eighth vector belongs to one row.
-  __device__ static void fill_tail(T* slot, const kv_cache_view& cache, const cached_run& run, int rows) {
+  __device__ static void request_tail(T* slot, const kv_cache_view& cache, const cached_run& run, int rows) {
     const int whole = run.count / 8 * 8;
-    uint4* const target = reinterpret_cast<uint4*>(slot + (whole * HeadSize));
-    const bool copies = lane_index() % 8 < run.count - whole;
-    if (copies) {
-      const T* source =
-          static_cast<const T*>(run.pool) + cache.offset(run.pages, run.first + whole, run.kv_head);
-#pragma unroll 1
-      for (int i = lane_index(); i < HeadSize; i += warp_size) copy_async(target + i, source + (i * 8));
-    }
-#pragma unroll 4
+    const bool has_row = lane_index() % 8 < run.count - whole;
+    const T* source = static_cast<const T*>(run.pool);
+    if (has_row) source += cache.offset(run.pages, run.first + whole, run.kv_head);
+#pragma unroll 2
     for (int i = lane_index(); i < (rows - whole) / 8 * HeadSize; i += warp_size) {
-      if (!copies || i >= HeadSize) target[i] = {0, 0, 0, 0};
+      const bool copies = has_row && i < HeadSize;
+      if (run.adds_row && i < HeadSize && lane_index() % 8 == run.count - whole) continue;
+      copy_async(slot + (whole * HeadSize) + (i * 8), source + (copies ? i * 8 : 0), copies);
     }
-    finish_copies();
-    publish_to_async();
   }
 
   T* memory_;

@@ -19,13 +19,15 @@ struct launch_shape {
   int shared_bytes = 0;
 };
 
-/// Launches kernels on one stream of the current device. Where the GPU allows, each may start while the one
-/// before still runs (programmatic dependent launch). So before `wait_for_inputs` a kernel may read only
-/// weights, the batch's arrays and what earlier steps cached, and may write nothing; and at least one of its
-/// blocks must wait.
+/// Whether a kernel may start while the one before still runs (programmatic dependent launch, on Hopper). In
+/// a chain, a kernel may write nothing before `wait_for_inputs`, and read only what no kernel of the chain
+/// writes: weights, the batch's arrays, and older keys and values. At least one of its blocks must wait.
+enum class chaining : bool { off, on };
+
+/// Launches kernels on one stream of the current device.
 class launcher {
  public:
-  explicit launcher(cudaStream_t stream) : stream_(stream) {
+  explicit launcher(cudaStream_t stream, chaining mode = chaining::off) : stream_(stream), mode_(mode) {
     int device = 0;
     check(cudaGetDevice(&device), "finding the current device");
     check(cudaDeviceGetAttribute(&processors_, cudaDevAttrMultiProcessorCount, device),
@@ -54,7 +56,7 @@ class launcher {
                                     static_cast<std::size_t>(shape.shared_bytes),
                                     stream_,
                                     &overlap,
-                                    std::exchange(chained_, true) && waits ? 1U : 0U};
+                                    std::exchange(chained_, mode_ == chaining::on) && waits ? 1U : 0U};
     check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
   }
 
@@ -80,6 +82,7 @@ class launcher {
   }
 
   cudaStream_t stream_;
+  chaining mode_;
   int processors_ = 0;
   int shared_bytes_ = 0;
   bool chained_ = false;

@@ -39,7 +39,7 @@ void sample_tokens(const sampling_call<T>& call, cudaStream_t stream, const Proc
   const bool adjusts = call.rules != nullptr || !std::same_as<Processor, no_processor>;
   call.check(adjusts);
   if (call.logits.rows == 0) return;
-  launcher queue(stream);
+  launcher queue(stream, chaining::on);
   if (!adjusts) return launch_results(queue, call, call.logits);
   launch_adjust_logits(queue, call, processor);
   launch_results(queue, call, call.adjusted());
@@ -50,7 +50,7 @@ template <class T>
 void sample_tokens(const sampling_call<T>& call, cudaStream_t stream, host_processor& processor) {
   call.check(true);
   if (call.logits.rows == 0) return;
-  launcher queue(stream);
+  launcher queue(stream, chaining::on);
   launch_adjust_logits(queue, call, no_processor{});
   processor.enqueue(call.scratch, call.logits.rows, call.logits.vocabulary, stream);
   queue.break_chain();

@@ -23,14 +23,13 @@ struct segment_records {
   float* first;
   int heads;
 
-  segment_records() = default;
-
-  /// A sequence has fewer segments than its pages have runs of the shortest length, plus one.
-  __device__ segment_records(float* partials, int head_count, std::int64_t page_tokens, int first_page,
-                             int sequence)
-      : first(partials +
-              (((first_page * page_tokens / gpu_layout::shortest_segment) + sequence) * head_count * size)),
-        heads(head_count) {}
+  /// A warp finds the records of the decoding token `token`. They follow those of the tokens before it.
+  __device__ static segment_records of(float* partials, int heads, const int* positions, int token) {
+    int before = 0;
+    for (int i = lane_index(); i < token; i += warp_size)
+      before += (positions[i] / gpu_layout::shortest_segment) + 1;
+    return {partials + (std::int64_t{__reduce_add_sync(all_lanes, before)} * heads * size), heads};
+  }
 
   [[nodiscard]] __device__ float* at(int segment, int head) const {
     return first + (((static_cast<std::int64_t>(segment) * heads) + head) * size);

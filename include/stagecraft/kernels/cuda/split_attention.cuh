@@ -76,7 +76,6 @@ __global__ __launch_bounds__(split_block::threads, HeadSize <= 128 ? 2 : 1) void
   if (thread_index() == 0) {
     tile = own_tile;
     share = own_share;
-    records = {call.partials, shape.heads, call.cache.page_tokens, batch.first_page[sequence], sequence};
   }
   const int* pages = batch.pages_of(sequence);
   const int warp = warp_index();
@@ -84,8 +83,8 @@ __global__ __launch_bounds__(split_block::threads, HeadSize <= 128 ? 2 : 1) void
 
   T* const query_rows = reinterpret_cast<T*>(dynamic_shared());
   uint4* const operands = reinterpret_cast<uint4*>(query_rows + (block::queries * HeadSize));
-  kv_ring<T, HeadSize> ring(reinterpret_cast<T*>(operands) + (block::queries * geometry.round_keys),
-                            {barriers, block::warps}, geometry.slots, geometry.round_keys);
+  kv_ring<T, HeadSize> ring(reinterpret_cast<T*>(operands) + (block::queries * geometry.round_keys), barriers,
+                            block::warps, geometry.slots, geometry.round_keys);
   if (geometry.appends) {
     for (int i = thread_index(); i < block::queries * HeadSize / 8; i += block::threads)
       reinterpret_cast<uint4*>(query_rows)[i] = {0, 0, 0, 0};
@@ -106,13 +105,14 @@ __global__ __launch_bounds__(split_block::threads, HeadSize <= 128 ? 2 : 1) void
 #pragma unroll 1
     for (int key = begin_key, item = 0; key < end_key; item ^= 1) {
       const int rows = round_up(round_end(key) - key, key_tile);
-      ring.push(call.cache,
-                {item == 0 ? call.cache.keys : call.cache.values, pages, tile.kv_head, key,
-                 min(rows, cached - key)},
-                rows, gridDim.x == shape.kv_heads, geometry.appends || key != begin_key || item == 1);
+      ring.template push<false>(call.cache,
+                                {item == 0 ? call.cache.keys : call.cache.values, pages, tile.kv_head, key,
+                                 min(rows, cached - key), geometry.appends},
+                                rows, gridDim.x == shape.kv_heads,
+                                geometry.appends || key != begin_key || item == 1);
       if (item == 1) key = round_end(key);
     }
-    return;
+    return finish_copies();
   }
 
   // In a fused decode, the last two warps make the new key and value.
@@ -125,6 +125,11 @@ __global__ __launch_bounds__(split_block::threads, HeadSize <= 128 ? 2 : 1) void
     if (lane < HeadSize / 8)
       *reinterpret_cast<uint4*>(run + gpu_layout::key_index(row, lane * 8, HeadSize)) = added[is_value][lane];
   };
+  if (warp == 0 && !share.is_all()) {
+    const auto found =
+        segment_records<HeadSize>::of(call.partials, shape.heads, batch.positions, tile.first_token);
+    if (lane == 0) records = found;
+  }
   const lane_queries queries = tile.of_lane(0);
   const T* const input = call.input.template row<T>(tile.first_token);
   const int first_head = tile.head_of(0);

@@ -53,11 +53,16 @@ void attend(const attention_call<Variant>& call, const step& on) {
                   [&](int task) { attend_one(call, on.batch, task % tokens, task / tokens); });
 }
 
+/// The twin of the fused call is `transform_heads` and then `attend`.
+template <class Variant>
+void attend(const decode_attention_call<Variant>& call, const step& on) = delete;
+
 }  // namespace native_kernels
 
 template <class Variant>
 auto kernel_for(native /*backend*/, const attention_call<Variant>& /*call*/) {
-  return &native_kernels::attend<Variant>;
+  return
+      [](const attention_call<Variant>& call, const native::step& on) { native_kernels::attend(call, on); };
 }
 
 }  // namespace stagecraft

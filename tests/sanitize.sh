@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# Usage: tests/sanitize.sh
+# Runs GPU tests under each of compute-sanitizer's tools, after tests/run.sh has built them. Set STAGECRAFT_BIN
+# if the programs are not in build/bin.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+bin=${STAGECRAFT_BIN:-build/bin}
+
+# Usage: check TOOL COMMAND...
+check() {
+  local output status=0
+  output=$(compute-sanitizer --error-exitcode 1 --tool "$@" 2>&1) || status=$?
+  if ((status)); then head -n 40 <<<"$output"; fi
+  echo "$1 ${2##*/}: $(tail -n 1 <<<"$output")"
+  return "$status"
+}
+
+jobs=()
+for tool in memcheck initcheck synccheck; do
+  check $tool "$bin/test_models" --gtest_filter='*Prefill*llama_bf*:*Scores*gpt2_float16:*Decode*qwen3_bf*' &
+  jobs+=($!)
+done
+check memcheck "$bin/test_kernels" --gtest_filter='GpuAttention.*:-*Segments*:*Past32*' &
+jobs+=($!)
+# racecheck is too slow for more than a few steps.
+check racecheck "$bin/test_kernels" --gtest_filter='GpuAttention.Small' &
+jobs+=($!)
+for family in llama qwen3 gpt2; do
+  check racecheck "$bin/stagecraft" generate --backend cuda --model tests/fixtures/$family --max-tokens 3 \
+    --temperature 1 --top-p 0.9 --prompt "the cat sat on the mat today" &
+  jobs+=($!)
+done
+status=0
+for job in "${jobs[@]}"; do wait "$job" || status=1; done
+exit $status
