@@ -19,7 +19,8 @@ struct split_geometry {
   float scale = 0;
   int round_keys = 0;
   int slots = 0;
-  bool appends = false;  ///< The call is a `decode_attention_call`.
+  bool appends = false;   ///< The call is a `decode_attention_call`.
+  int prefetch_keys = 0;  ///< How many to bring into L2 while the kernel before still runs.
 };
 
 /// The segments that one of `splits` blocks takes: one each if there are enough blocks, else about equal
@@ -100,7 +101,8 @@ __global__ __launch_bounds__(split_block::threads, HeadSize <= 128 ? 2 : 1) void
     const int cached = tile.length - (geometry.appends ? 1 : 0);
     if (!geometry.appends) {
       for (const void* pool : {call.cache.keys, call.cache.values})
-        ring.prefetch(call.cache, {pool, pages, tile.kv_head, begin_key, min(end_key - begin_key, 256)});
+        ring.prefetch(call.cache, {pool, pages, tile.kv_head, begin_key,
+                                   min(end_key - begin_key, geometry.prefetch_keys)});
     }
 #pragma unroll 1
     for (int key = begin_key, item = 0; key < end_key; item ^= 1) {
@@ -250,9 +252,11 @@ void launch_split_attention(const decode_attention_call<Variant>& call, bool app
   constexpr int longest_share = 4096;  // Keys; longer would leave a ragged batch waiting for one block.
   const int tiles = call.shape.kv_heads * ceil_div(batch.longest_chunk * call.shape.group(), block::queries);
   const int context = std::max(batch.longest_context, 1);
+  // On an H100 at 16 x 4096, head size 32 takes 27 us with two blocks a processor, and 32 with one.
+  const int wanted_blocks = queue.processors() * (HeadSize <= 32 ? 2 : 1);
   int splits = 1;
   if (batch.longest_chunk == 1 && call.partials != nullptr) {
-    splits = std::clamp(std::max(queue.processors() / (tiles * batch.sequences), context / longest_share), 1,
+    splits = std::clamp(std::max(wanted_blocks / (tiles * batch.sequences), context / longest_share), 1,
                         std::min(gpu_layout::segment_of(context - 1) + 1, 1024));
   }
 
@@ -264,7 +268,8 @@ void launch_split_attention(const decode_attention_call<Variant>& call, bool app
   const auto bytes = [](int round_keys, int slots) {
     return 2 * ((block::queries * (HeadSize + round_keys)) + (slots * round_keys * HeadSize));
   };
-  split_geometry geometry{call.score_scale(), 2 * key_tile, 2, appends};
+  // A prefetch takes 16 x 1024 from 26.2 us to 23.9, but only adds traffic when blocks queue.
+  split_geometry geometry{call.score_scale(), 2 * key_tile, 2, appends, alone ? 512 : 0};
   if (bytes(geometry.round_keys, 2) > room || (streams && bytes(geometry.round_keys, 4) > room))
     geometry.round_keys = key_tile;
   while (context > splits * geometry.round_keys && geometry.slots < ring_barriers::most_slots &&
