@@ -69,6 +69,15 @@ TEST_F(Cli, GenerateRunsAFileInOrder) {
   expect_failure(command + " --prompts p.jsonl", "line 2: max_tokens");
 }
 
+TEST_F(Cli, TokenizeRendersAChatWithItsGenerationPrompt) {
+  write_file(folder / "m/tokenizer.json", read_file(fixture_folder("gpt2") / "tokenizer.json"));
+  write_file(folder / "m/chat_template.jinja",
+             "{% for m in messages %}{{ m.role }}: {{ m.content }}; {% endfor %}{% if add_generation_prompt "
+             "%}go{% endif %}");
+  EXPECT_EQ(run_json("tokenize --chat --model m", R"([{"role": "user", "content": "hi"}])"),
+            run_json("tokenize --model m", "user: hi; go"));
+}
+
 TEST_F(Cli, ScoreGivesALogProbabilityForEachLaterToken) {
   const json result = run_json("score --json" + model, "the cat sat");
   ASSERT_EQ(result["logprobs"].size() + 1, result["token_ids"].size());

@@ -2,7 +2,8 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
-#include <string_view>
+#include <cstdlib>
+#include <utility>
 #include <vector>
 
 #include "stagecraft/api/build.hpp"
@@ -79,6 +80,44 @@ TEST_F(Cuda, AHeadSizeThatIsNotBuiltIsNamed) {
       "test");
   EXPECT_THAT([&] { load_random(file, options); },
               fails_with("head_dim is 48", "32, 64, 80, 96, 112, 128, 256"));
+}
+
+struct heads_of_48 : stagecraft::cuda {
+  using head_sizes = std::integer_sequence<int, 48>;
+};
+
+/// A layer whose attention has a window, and sinks in the plan's memory.
+struct with_variant : llama {
+  static auto operations(const llama_config& whole) {
+    return llama_decoder(whole, [](const llama_config& c, const weights& w) {
+      const auto variant = [](auto& plan) { return both{sliding_window(50), sinks{plan.constant({3, -2})}}; };
+      return block<in<"hidden">, out<"output">>(
+          rms_norm<"hidden", "normed">(w["norm"], c.rms_norm_eps),
+          linear<"normed", "qkv">(w["qkv"], c.attention.qkv_width()),
+          attention<"qkv", "output", decltype(variant)>(c.attention, variant, 2));
+    });
+  }
+};
+
+TEST_F(Cuda, AModelMayHaveItsOwnHeadSizeAndVariant) {
+  const config file = config::from_text(R"({"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 96,
+                                            "num_attention_heads": 2, "vocab_size": 301})",
+                                        "test");
+  const std::vector<float> gpu = logits(load_random<with_variant, heads_of_48>(file, options));
+  const std::vector<float> twin = logits(load_random<with_variant, native>(file));
+  // About ten values in a row are rounded to 11 bits.
+  EXPECT_LE(rms_difference(gpu, twin), rms_difference(twin, std::vector<float>(twin.size())) * 10 / 2048);
+}
+
+TEST(Nvtx, IsBehindAnEnvironmentSwitch) {
+  unsetenv("STAGECRAFT_NVTX");
+  EXPECT_EQ(nvtx_profiler::from_environment(), nullptr);
+  setenv("STAGECRAFT_NVTX", "1", 1);
+  EXPECT_NE(nvtx_profiler::from_environment(), nullptr);
+  if (gpu_problem().empty()) {
+    EXPECT_EQ(load_folder(fixture_folder("llama")).generate("a", {.ignore_eos = true}).token_ids.size(), 16);
+  }
+  unsetenv("STAGECRAFT_NVTX");
 }
 
 struct soft_sign {
