@@ -66,6 +66,8 @@ if(PkgConfig_FOUND)
 endif()
 # A library that is missing is an error only for a target that links the component that needs it.
 stagecraft_add_component(text stagecraft::core PkgConfig::STAGECRAFT_TEXT)
+find_path(STAGECRAFT_PROTOZERO protozero/pbf_reader.hpp)  # Only headers, with no package file.
+target_include_directories(stagecraft_text SYSTEM INTERFACE "${STAGECRAFT_PROTOZERO}")
 stagecraft_add_component(hub stagecraft::core PkgConfig::STAGECRAFT_HUB)
 stagecraft_add_component(stagecraft stagecraft::text stagecraft::hub)
 

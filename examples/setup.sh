@@ -2,8 +2,8 @@
 
 build_packages=(
   ca-certificates cmake g++ ninja-build pkg-config
-  libboost-dev libcli11-dev libcurl4-openssl-dev libeigen3-dev libfmt-dev libpcre2-dev libssl-dev
-  libutf8proc-dev nlohmann-json3-dev
+  libboost-dev libcli11-dev libcurl4-openssl-dev libeigen3-dev libfmt-dev libpcre2-dev libprotozero-dev
+  libssl-dev libutf8proc-dev nlohmann-json3-dev
 )
 test_packages=(libgmock-dev libgtest-dev librapidcheck-dev)
 
