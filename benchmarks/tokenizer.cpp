@@ -1,14 +1,15 @@
 // Usage: tokenizer FOLDER TEXT_FILE
-// Times loading and encoding on one thread. tokenizer.py times the `tokenizers` package in the same way.
+// Times loading and encoding on one thread, in CPU time. tokenizer.py times the `tokenizers` package in the
+// same way.
 
 #include "stagecraft/text/tokenizer.hpp"
 
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstddef>
 #include <cstdio>
+#include <ctime>
 #include <limits>
 #include <random>
 #include <string>
@@ -21,9 +22,9 @@ template <class Work>
 double best_seconds(const Work& work) {
   double best = std::numeric_limits<double>::infinity();
   for (int run = 0; run < 5; ++run) {
-    const auto start = std::chrono::steady_clock::now();
+    const std::clock_t start = std::clock();
     work();
-    best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    best = std::min(best, static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC);
   }
   return best;
 }

@@ -87,6 +87,12 @@ TEST(chat_template, published_templates_render_or_refuse_as_in_transformers) {
   }
 }
 
+TEST(chat_template, tojson_keeps_order_and_characters) {
+  EXPECT_EQ(template_of("{{ data | tojson }}")
+                .render(user_says(""), {.variables = ordered_json::parse(R"({"data": {"z":"é<","a":1}})")}),
+            R"({"z": "é<", "a": 1})");
+}
+
 TEST(chat_template, gives_one_bos_when_the_tokenizer_would_add_another) {
   const tokenizer llama3 = pipeline_named("llama3");
   const auto plain = llama3.encode("Hi");
@@ -94,6 +100,14 @@ TEST(chat_template, gives_one_bos_when_the_tokenizer_would_add_another) {
   EXPECT_EQ(std::ranges::count(plain, plain.front()), 1);
   EXPECT_EQ(std::ranges::count(ids, plain.front()), 1);
   EXPECT_EQ(ids, llama3.encode("<|im_start|>user\nHi<|im_end|>"));
+}
+
+TEST(chat_template, finds_its_markers_where_normalizing_would_prefix_them) {
+  const auto ids = template_of("{{ bos_token }}{{ messages[0].content }}</s>")
+                       .encode(pipeline_named("llama2_normalized_tokens"), user_says("Hi</s>"));
+  EXPECT_EQ(ids.front(), 1);
+  EXPECT_EQ(ids.back(), 2);
+  EXPECT_EQ(std::ranges::count(ids, 2), 1);
 }
 
 TEST(chat_template, special_tokens_spelled_by_the_caller_stay_text) {

@@ -1,18 +1,22 @@
-"""Writes fixtures/tokenizers.json: one small vocabulary in many pipelines, with transformers' results.
+"""Writes fixtures/tokenizers.json: two small vocabularies in many pipelines, with the references' results.
 
-Needs tokenizers and transformers. The output is committed, so the tests need neither.
+Needs tokenizers, transformers, sentencepiece and protobuf. The output is committed, so the tests need none.
 """
 
+import io
+import itertools
 import json
 import random
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from sentencepiece import SentencePieceProcessor, SentencePieceTrainer, sentencepiece_model_pb2
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
 Json = dict[str, Any]
+FIXTURES = Path(__file__).parent / "fixtures"
 
 TEXTS = [
     "",
@@ -27,11 +31,16 @@ TEXTS = [
     "the  <left>  the  <right>  the <both> \u3000<both>the",
     "word, swords word_ éword word9 (word) <a><a><b> <a><b",
     "aaaaaaa lllll ZZZZZ harbour unreachable",
+    "▁the ▁ (a|b)...?! «$5+½» мир, 1234567。<unk> <0x41>",
+    "<mark>the<mark> the <mark><mark>",
+    "l" * 150 + "a" * 149 + " " * 70 + "theferryleftthe" * 9,
 ]
 LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
     r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+BLOOM_PATTERN = " ?[^(\\s|[.,!?…。\uff0c、।\u06d4،])]+"
+BEHAVIORS = ("Isolated", "Removed", "Contiguous", "MergedWithPrevious", "MergedWithNext")
 
 
 def byte_level(use_regex: bool = True, add_prefix_space: bool = False) -> Json:
@@ -41,6 +50,10 @@ def byte_level(use_regex: bool = True, add_prefix_space: bool = False) -> Json:
 
 def split(pattern: Json, behavior: str = "Isolated", invert: bool = False) -> Json:
     return {"type": "Split", "pattern": pattern, "behavior": behavior, "invert": invert}
+
+
+def replace(pattern: Json, content: str) -> Json:
+    return {"type": "Replace", "pattern": pattern, "content": content}
 
 
 def steps(*inner: Json) -> Json:
@@ -125,6 +138,26 @@ def variants(base: Json) -> dict[str, tuple[Json, Json]]:
         "matches_kept": (steps(split({"Regex": r"[^\S\n]?\p{L}+"}, "Removed", True), byte_level(False)), {}),
         "literal_removed": (steps(split({"String": "."}, "Removed"), byte_level(False)), {}),
         "empty_matches": (steps(split({"Regex": r"\d*"}), byte_level(False)), {}),
+        "bloom": (steps(split({"Regex": BLOOM_PATTERN}), byte_level(False)), {}),
+        "falcon": (
+            steps(
+                {"type": "Punctuation", "behavior": "Contiguous"},
+                byte_level(),
+                {"type": "Digits", "individual_digits": False},
+                split({"Regex": "[0-9][0-9][0-9]"}),
+            ),
+            {},
+        ),
+        "punctuation": (steps({"type": "Punctuation"}, byte_level(False)), {}),
+        **{
+            f"{behavior}_{invert}": (
+                steps(split({"Regex": "[ .l]"}, behavior, invert), byte_level(False)),
+                {},
+            )
+            for behavior in BEHAVIORS
+            for invert in (False, True)
+        },
+        "replaced": ({"normalizer": replace({"Regex": r"\A +|l+|e\z"}, "-")}, {}),
         "token_flags": (
             {
                 "normalizer": {"type": "NFC"},
@@ -154,11 +187,131 @@ def variants(base: Json) -> dict[str, tuple[Json, Json]]:
     }
 
 
+def train_pieces() -> Any:
+    """A SentencePiece model with Llama's settings, a user-defined piece and pieces whose scores tie."""
+    stored = io.BytesIO()
+    SentencePieceTrainer.train(
+        sentence_iterator=iter(TEXTS[2:5] * 3 + TEXTS[10:13]),
+        model_writer=stored,
+        model_type="bpe",
+        vocab_size=450,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        split_by_whitespace=False,
+        user_defined_symbols=["<mark>"],
+        minloglevel=2,
+    )
+    model = sentencepiece_model_pb2.ModelProto.FromString(stored.getvalue())
+    known = {piece.piece for piece in model.pieces}
+    for run in ("▁▁", "▁▁▁", "▁▁▁▁▁", "ll", "lll", "lllll"):
+        if run not in known:
+            model.pieces.add(piece=run)
+    for piece in model.pieces:
+        if len(piece.piece) > 1 and set(piece.piece) in ({"▁"}, {"l"}):
+            piece.score = -1e9
+    return model
+
+
+def as_tokenizer_json(model: Any) -> Json:
+    """The same vocabulary with Llama 2's pipeline."""
+    vocabulary = {piece.piece: id_ for id_, piece in enumerate(model.pieces)}
+    cuts = [[token[:at], token[at:]] for token in vocabulary for at in range(1, len(token))]
+    merges = [cut for cut in cuts if cut[0] in vocabulary and cut[1] in vocabulary]
+    flags = {"unk_token": "<unk>", "fuse_unk": True, "byte_fallback": True}
+    strip = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
+    return {
+        "added_tokens": [{"id": i} | added(c, "special") for i, c in enumerate(("<unk>", "<s>", "</s>"))],
+        "normalizer": {
+            "type": "Sequence",
+            "normalizers": [{"type": "Prepend", "prepend": "▁"}, replace({"String": " "}, "▁")],
+        },
+        "post_processor": surround("<s> A", {"<s>": 1}),
+        "decoder": {
+            "type": "Sequence",
+            "decoders": [replace({"String": "▁"}, " "), {"type": "ByteFallback"}, {"type": "Fuse"}, strip],
+        },
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": merges} | flags,
+    }
+
+
+def piece_variants(base: Json) -> dict[str, tuple[Json, Json]]:
+    """As `variants`, for the vocabulary of pieces."""
+
+    def metaspace(**settings: Any) -> Json:
+        step = {"type": "Metaspace", "replacement": "▁"} | settings
+        return {"normalizer": None, "pre_tokenizer": step}
+
+    def both_ways(**settings: Any) -> Json:
+        patch = metaspace(**settings)
+        return patch | {"decoder": patch["pre_tokenizer"] | {"decoders": None}}
+
+    normalized = [token | {"normalized": True} for token in base["added_tokens"]]
+    mark = {"id": 3} | added("<mark>", "normalized")
+    patches = {
+        "llama2": {},
+        "llama2_normalized_tokens": {"added_tokens": normalized},
+        "phi3": {"added_tokens": [token | {"rstrip": True} for token in base["added_tokens"]]},
+        "mistral": metaspace(prepend_scheme="first", split=False) | {"added_tokens": [*normalized, mark]},
+        "gemma": {
+            "normalizer": replace({"String": " "}, "▁") | {"normalizers": None},
+            "pre_tokenizer": split({"String": " "}, "MergedWithPrevious"),
+            "decoder": {"decoders": base["decoder"]["decoders"][:3]},
+        },
+        "metaspace_old_spelling": both_ways(add_prefix_space=True),
+        "metaspace_never": both_ways(prepend_scheme="never"),
+        "metaspace_after_a_cut": {"normalizer": None}
+        | steps(split({"String": "e"}), metaspace(prepend_scheme="first")["pre_tokenizer"]),
+        "unknown_unfused": {"model": {"byte_fallback": False, "fuse_unk": False}},
+    }
+    return {name: (patch, {}) for name, patch in patches.items()}
+
+
+def sentencepiece_cases(model: Any) -> list[Json]:
+    """A message appended to a protobuf overrides its fields, so each case is the file and a short tail."""
+    cases = []
+    for prefix, squeeze in ((True, False), (False, False), (True, True), (False, True)):
+        rules = {"add_dummy_prefix": prefix, "remove_extra_whitespaces": squeeze}
+        tail = sentencepiece_model_pb2.ModelProto(normalizer_spec=rules).SerializeToString()
+        reference = SentencePieceProcessor(model_proto=model.SerializeToString() + tail)
+        ids = reference.encode(TEXTS)
+        cases.append({"tail": list(tail), "ids": ids, "decoded": reference.decode(ids[2] + ids[6])})
+    return cases
+
+
+def split_file_cases(base: Json) -> list[Json]:
+    """What transformers makes of vocab.json and merges.txt beside these other files."""
+    opt = {"add_bos_token": True, "bos_token": "</s>", "eos_token": "</s>", "unk_token": "</s>"}
+    size = len(base["model"]["vocab"])
+    folders: list[Json] = [
+        {"config.json": {"model_type": "gpt2"}},
+        {"config.json": {"model_type": "gpt_neox"}},
+        {"tokenizer_config.json": {"tokenizer_class": "GPT2Tokenizer"} | opt},
+        {"tokenizer_config.json": {"tokenizer_class": "GPT2TokenizerFast", "add_prefix_space": True}},
+        {
+            "tokenizer_config.json": {"tokenizer_class": "Qwen2Tokenizer", "add_eos_token": True},
+            "special_tokens_map.json": {"eos_token": "<|im_end|>"},
+            "added_tokens.json": {"<|im_end|>": size + 1, "<left>": size},
+        },
+    ]
+    cases = []
+    for files in folders:
+        merges = "".join(f"{left} {right}\n" for left, right in base["model"]["merges"])
+        texts = {name: json.dumps(content) for name, content in files.items()}
+        reference = load_files(
+            texts | {"vocab.json": json.dumps(base["model"]["vocab"]), "merges.txt": merges}
+        )
+        ids = [reference.encode(text) for text in TEXTS]
+        decoded = reference.decode(ids[8] + ids[9], skip_special_tokens=True)
+        cases.append({"files": files, "ids": ids, "size": len(reference), "decoded": decoded})
+    return cases
+
+
 def patched(target: Json, patch: Json) -> Json:
     result = dict(target)
     for key, value in patch.items():
         if value is None:
-            del result[key]
+            result.pop(key, None)
         elif isinstance(value, dict):
             result[key] = patched(result.get(key) or {}, value)
         else:
@@ -166,29 +319,48 @@ def patched(target: Json, patch: Json) -> Json:
     return result
 
 
-def load(tokenizer_json: Json, config: Json) -> Any:
+def load_files(files: dict[str, str]) -> Any:
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "tokenizer.json").write_text(json.dumps(tokenizer_json))
-        Path(folder, "tokenizer_config.json").write_text(json.dumps(config))
+        for name, text in files.items():
+            Path(folder, name).write_text(text)
         return AutoTokenizer.from_pretrained(folder)
+
+
+def load(tokenizer_json: Json, config: Json) -> Any:
+    return load_files(
+        {"tokenizer.json": json.dumps(tokenizer_json), "tokenizer_config.json": json.dumps(config)}
+    )
 
 
 def main() -> None:
     base = train()
+    pieces = train_pieces()
+    (FIXTURES / "tokenizer.model").write_bytes(pieces.SerializeToString())
+    bases = {"base": base, "pieces": as_tokenizer_json(pieces)}
+    chosen = [("base", *item) for item in variants(base).items()]
+    chosen += [("pieces", *item) for item in piece_variants(bases["pieces"]).items()]
     pipelines = []
-    for name, (patch, settings) in variants(base).items():
+    long_runs = []
+    for base_name, name, (patch, settings) in chosen:
         config = {"tokenizer_class": "PreTrainedTokenizerFast"} | settings
-        reference = load(patched(base, patch), config)
+        reference = load(patched(bases[base_name], patch), config)
         ids = [reference.encode(text) for text in TEXTS]
+        for unit in "Z\nl " if name in ("qwen", "llama2") else "":
+            runs = [[id_, len(list(run))] for id_, run in itertools.groupby(reference.encode(unit * 131072))]
+            long_runs.append({"name": name, "unit": unit, "runs": runs})
+        # `tokenizers` fails to skip a special token that normalizing respells, so those go first.
+        respelled = (0, 1, 2) if name == "llama2_normalized_tokens" else ()
+        marked = [id_ for id_ in ids[8] + ids[9] if id_ not in respelled]
         pipelines.append(
             {
                 "name": name,
+                "base": base_name,
                 "patch": patch,
                 "config": config,
                 "size": max(reference.get_vocab().values()) + 1,
                 "ids": ids,
                 "bare_ids": reference.encode(TEXTS[2], add_special_tokens=False),
-                "decoded": reference.decode(ids[8] + ids[9], skip_special_tokens=True),
+                "decoded": reference.decode(marked, skip_special_tokens=True),
                 "decoded_with_special": reference.decode(ids[8] + ids[9]),
             }
         )
@@ -198,9 +370,21 @@ def main() -> None:
     noise = [[generator.randrange(limit) for _ in range(40)] for limit in (256, 256, 256, 600, 600, 600)]
     noise_cases = [{"ids": ids, "text": reference.decode(ids, skip_special_tokens=True)} for ids in noise]
 
-    fixture = {"base": base, "texts": TEXTS, "noise": noise_cases, "pipelines": pipelines}
+    reference = SentencePieceProcessor(model_proto=pieces.SerializeToString())
+    noise = [[generator.choice((4, 132, 228)) + generator.randrange(64) for _ in range(60)] for _ in range(6)]
+    piece_noise = [{"ids": [100, *ids], "text": reference.decode([100, *ids])} for ids in noise]
+
+    fixture = bases | {
+        "texts": TEXTS,
+        "noise": noise_cases,
+        "piece_noise": piece_noise,
+        "sentencepiece": sentencepiece_cases(pieces),
+        "split_files": split_file_cases(base),
+        "long_runs": long_runs,
+        "pipelines": pipelines,
+    }
     text = json.dumps(fixture, separators=(",", ":")).replace('{"name":', '\n{"name":')
-    (Path(__file__).parent / "fixtures" / "tokenizers.json").write_text(text + "\n")
+    (FIXTURES / "tokenizers.json").write_text(text + "\n")
 
 
 if __name__ == "__main__":

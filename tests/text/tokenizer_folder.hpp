@@ -20,11 +20,12 @@ inline const nlohmann::json& tokenizer_fixture() {
   return fixture;
 }
 
-/// A temporary folder holding the fixture's `tokenizer.json` under a JSON merge patch.
+/// A temporary folder holding one of the fixture's two `tokenizer.json` under a JSON merge patch.
 class tokenizer_folder : public temporary_folder {
  public:
-  explicit tokenizer_folder(const nlohmann::json& patch = nlohmann::json::object()) {
-    nlohmann::json file = tokenizer_fixture()["base"];
+  explicit tokenizer_folder(const nlohmann::json& patch = nlohmann::json::object(),
+                            const std::string& base = "base") {
+    nlohmann::json file = tokenizer_fixture()[base];
     file.merge_patch(patch);
     write("tokenizer.json", file.dump(1));
   }
@@ -36,7 +37,7 @@ class tokenizer_folder : public temporary_folder {
 inline tokenizer pipeline_named(std::string_view name) {
   for (const nlohmann::json& pipeline : tokenizer_fixture()["pipelines"]) {
     if (pipeline["name"].get<std::string>() != name) continue;
-    const tokenizer_folder folder(pipeline["patch"]);
+    const tokenizer_folder folder(pipeline["patch"], pipeline["base"]);
     folder.write("tokenizer_config.json", pipeline["config"].dump());
     return tokenizer::from_folder(folder.path());
   }

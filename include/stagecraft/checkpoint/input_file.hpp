@@ -63,6 +63,12 @@ class input_file {
   std::uint64_t size_bytes_ = 0;
 };
 
+/// A dangling link counts, so that opening it reports the real fault and nothing is silently passed over.
+inline bool is_present(const std::filesystem::path& file) {
+  struct stat status = {};
+  return ::lstat(file.c_str(), &status) == 0;
+}
+
 /// A clone made without Git LFS holds a few lines of text in place of each large file.
 inline void reject_git_lfs_pointer(const input_file& file) {
   constexpr std::string_view mark = "version https://git-lfs";

@@ -84,7 +84,7 @@ class chat_template {
   chat_template() = default;
 
   void read_file(const std::string& name, const std::filesystem::path& file) {
-    if (!detail::tokenizing::is_present(file)) return;
+    if (!detail::is_present(file)) return;
     const std::string source = detail::tokenizing::read_text(file, detail::jinja::max_source_bytes);
     detail::tokenizing::naming_file(file,
                                     [&] { programs_[name] = {detail::jinja::parser::parse(source), file}; });

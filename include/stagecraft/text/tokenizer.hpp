@@ -6,16 +6,19 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "stagecraft/core/element_type.hpp"
 #include "stagecraft/core/require.hpp"
 #include "stagecraft/text/pipeline/added_vocabulary.hpp"
-#include "stagecraft/text/pipeline/byte_level_bpe.hpp"
+#include "stagecraft/text/pipeline/bpe.hpp"
 #include "stagecraft/text/pipeline/decoder.hpp"
+#include "stagecraft/text/pipeline/merges_file.hpp"
 #include "stagecraft/text/pipeline/normalizer.hpp"
 #include "stagecraft/text/pipeline/post_processor.hpp"
 #include "stagecraft/text/pipeline/pre_tokenizer.hpp"
+#include "stagecraft/text/pipeline/sentencepiece_file.hpp"
 #include "stagecraft/text/pipeline/settings.hpp"
 #include "stagecraft/text/pipeline/token_finder.hpp"
 #include "stagecraft/text/pipeline/tokenizer_config.hpp"
@@ -24,18 +27,31 @@
 
 namespace stagecraft {
 
-/// A checkpoint's byte-level BPE tokenizer. Any number of threads may call its const members at once.
+/// A checkpoint's BPE tokenizer. Any number of threads may call its const members at once.
 class tokenizer {
  public:
-  /// Reads `tokenizer.json` and, if present, `tokenizer_config.json`. A setting that would change the ids
-  /// and is not implemented is an error that names it.
-  static tokenizer from_folder(const std::filesystem::path& folder) {
+  /// Reads the first there is of `tokenizer.json`, `tokenizer.model`, and `vocab.json` with `merges.txt`, and
+  /// any `tokenizer_config.json`. A setting that would change the ids and is not implemented is an error that
+  /// names it.
+  [[gnu::cold]] static tokenizer from_folder(const std::filesystem::path& folder) {
     namespace parts = detail::tokenizing;
-    const auto path = folder / "tokenizer.json";
-    parts::tokenizer_file file = parts::tokenizer_file_reader::read(path);
+    parts::json config = parts::read_tokenizer_config(folder);
+    const auto config_path = folder / "tokenizer_config.json";
+    auto path = folder / "tokenizer.json";
+    const bool is_complete = detail::is_present(path);
+    parts::tokenizer_file file = [&] {
+      if (is_complete) return parts::tokenizer_file_reader::read(path);
+      parts::include_added_tokens(folder, config);
+      path = folder / "tokenizer.model";
+      if (detail::is_present(path))
+        return parts::sentencepiece_reader::read(path, parts::flag_or(config, "legacy", true));
+      require(detail::is_present(folder / "vocab.json"),
+              "{} has no tokenizer.json, tokenizer.model or vocab.json", folder.native());
+      path = folder / "vocab.json and merges.txt";
+      return parts::read_vocabulary_and_merges(folder, config);
+    }();
     tokenizer result = parts::naming_file(path, [&] { return tokenizer(file); });
-    const parts::json config = parts::read_tokenizer_config(folder);
-    parts::naming_file(folder / "tokenizer_config.json", [&] { result.configure(config); });
+    parts::naming_file(config_path, [&] { result.configure(config, !is_complete); });
     return result;
   }
 
@@ -51,9 +67,15 @@ class tokenizer {
 
   /// Always valid UTF-8: bytes that form no character become U+FFFD. An id without a token gives nothing.
   std::string decode(std::span<const token_id> ids, bool skip_special_tokens = true) const {
-    std::string bytes;
-    for (const token_id id : ids) append_bytes(bytes, id, skip_special_tokens);
-    return detail::utf8::take_repaired(bytes, false);
+    std::string text = join(ids, skip_special_tokens, true);
+    decoder_.strip(text);
+    return text;
+  }
+
+  /// As `decode`, for ids that follow others: a leading space is kept where `decode` would take it for the
+  /// one that encoding puts in front of a text.
+  std::string decode_continuation(std::span<const token_id> ids, bool skip_special_tokens = true) const {
+    return join(ids, skip_special_tokens, false);
   }
 
   /// One more than the largest id, added tokens included. A model's embedding may have more rows.
@@ -66,15 +88,23 @@ class tokenizer {
   /// Says whether a special token may be read from a spelling, which views the text being encoded.
   using marker_filter = std::function<bool(std::string_view)>;
 
-  explicit tokenizer(detail::tokenizing::tokenizer_file& file)
+  [[gnu::cold]] explicit tokenizer(detail::tokenizing::tokenizer_file& file)
       : model_(file),
         normalizer_(detail::tokenizing::find(file.settings, "normalizer")),
         pre_tokenizer_(detail::tokenizing::find(file.settings, "pre_tokenizer")),
         surround_(detail::tokenizing::find(file.settings, "post_processor")),
         decoder_(detail::tokenizing::find(file.settings, "decoder")),
-        added_(file.settings, model_.tokens()) {}
+        added_(file, model_.tokens()) {
+    std::vector<detail::tokenizing::added_token> pieces;
+    for (const token_id id : file.unbreakable_ids) {
+      pieces.emplace_back().id = id;
+      pieces.back().content = model_.tokens().spelling(id);
+    }
+    unbreakable_pieces_ = detail::tokenizing::token_finder(std::move(pieces));
+  }
 
-  void configure(const detail::tokenizing::json& config) {
+  /// `tokenizer.json` places BOS and EOS itself; for other formats `config` does.
+  [[gnu::cold]] void configure(const detail::tokenizing::json& config, bool places_ends) {
     namespace parts = detail::tokenizing;
     for (const char* key :
          {"fix_mistral_regex", "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"}) {
@@ -88,47 +118,76 @@ class tokenizer {
     }
     splits_special_tokens_ = parts::flag_or(config, "split_special_tokens", false);
     added_.add_configured(config, model_.tokens());
-    raw_tokens_ = added_.finder(false, normalizer_);
-    normalized_tokens_ = added_.finder(true, normalizer_);
+    raw_tokens_ = added_.finder(false);
+    normalized_tokens_as_written_ = added_.finder(true);
+    added_.normalize(normalizer_);
+    normalized_tokens_ = added_.finder(true);
+    const auto place = [&](std::vector<token_id>& ids, const char* flag, const char* key) {
+      const token_id id = added_.named(config, key);
+      if (places_ends && parts::flag_or(config, flag, false) && id != parts::no_token) ids.push_back(id);
+    };
+    place(surround_.before, "add_bos_token", "bos_token");
+    place(surround_.after, "add_eos_token", "eos_token");
   }
 
   void append_ids(std::vector<token_id>& ids, std::string_view text, const marker_filter& is_marker) const {
     using detail::tokenizing::added_token;
+    using text_callback = std::function<void(std::string_view)>;
+    using filter = detail::tokenizing::token_finder::filter;
     detail::utf8::require_valid(text, "the text");
+    if (text.empty()) return;
     detail::tokenizing::regex::scratch matching;
-    detail::tokenizing::byte_level_bpe::scratch merging;
-    std::string normalized;
+    detail::tokenizing::merger merging;
+    std::string storage;
+    const char* start = nullptr;  // Of the part being cut, if that begins the text.
 
-    const auto on_token = [&](token_id id) { ids.push_back(id); };
-    const auto on_word = [&](std::string_view word) { model_.append(ids, word, merging); };
-    const auto on_plain = [&](std::string_view part) { pre_tokenizer_.split(part, matching, on_word); };
-    const auto allowed = [&](const added_token& token, std::string_view spelling) {
+    const text_callback on_piece = [&](std::string_view piece) { model_.append(ids, piece, merging); };
+    const text_callback on_word = [&](std::string_view word) {
+      unbreakable_pieces_.split(word, {}, on_piece, ids);
+    };
+    const text_callback on_plain = [&](std::string_view part) {
+      pre_tokenizer_.split(part, part.data() == start, matching, on_word);
+    };
+    const filter allowed = [&](const added_token& token, std::string_view spelling) {
       return !token.special || (is_marker ? is_marker(spelling) : !splits_special_tokens_);
     };
     // Normalising moves the bytes that a filter knows, so under one every special token is found first.
-    const auto allowed_early = [&](const added_token& token, std::string_view spelling) {
+    const filter allowed_early = [&](const added_token& token, std::string_view spelling) {
       return token.special && is_marker(spelling);
     };
-    const auto allowed_late = [&](const added_token& token, std::string_view /*spelling*/) {
+    const filter allowed_late = [&](const added_token& token, std::string_view /*spelling*/) {
       return !token.special || (!is_marker && !splits_special_tokens_);
     };
-    const auto normalize = [&](std::string_view part) {
-      normalized_tokens_.split(normalizer_.apply(part, normalized), allowed_late, on_plain, on_token);
+    const text_callback normalize = [&](std::string_view part) {
+      const std::string_view normalized = normalizer_.apply(part, storage, matching);
+      start = part.data() == text.data() ? normalized.data() : nullptr;
+      normalized_tokens_.split(normalized, allowed_late, on_plain, ids);
     };
-    const auto on_raw = [&](std::string_view part) {
-      if (is_marker) return normalized_tokens_.split(part, allowed_early, normalize, on_token);
+    const text_callback on_raw = [&](std::string_view part) {
+      if (is_marker) return normalized_tokens_as_written_.split(part, allowed_early, normalize, ids);
       normalize(part);
     };
-    raw_tokens_.split(text, allowed, on_raw, on_token);
+    raw_tokens_.split(text, allowed, on_raw, ids);
   }
 
-  void append_bytes(std::string& bytes, token_id id, bool skip_special_tokens) const {
+  /// Empty for a token that is skipped or does not exist.
+  std::string_view spelling_of(token_id id, bool skip_special_tokens) const {
     const auto* added = added_.token_of(id);
-    if (added != nullptr && added->special && skip_special_tokens) return;
-    decoder_.append(bytes, added != nullptr ? added->content : model_.tokens().spelling(id));
+    if (added == nullptr) return model_.tokens().spelling(id);
+    return added->special && skip_special_tokens ? std::string_view() : added->content;
   }
 
-  detail::tokenizing::byte_level_bpe model_;
+  std::string join(std::span<const token_id> ids, bool skip_special_tokens, bool at_start) const {
+    std::string bytes;
+    for (const token_id id : ids) {
+      const std::string_view spelling = spelling_of(id, skip_special_tokens);
+      decoder_.append(bytes, spelling, at_start);
+      at_start = at_start && spelling.empty();
+    }
+    return decoder_.take_text(bytes, false);
+  }
+
+  detail::tokenizing::bpe model_;
   detail::tokenizing::normalizer normalizer_;
   detail::tokenizing::pre_tokenizer pre_tokenizer_;
   detail::tokenizing::post_processor surround_;
@@ -136,6 +195,8 @@ class tokenizer {
   detail::tokenizing::added_vocabulary added_;
   detail::tokenizing::token_finder raw_tokens_;
   detail::tokenizing::token_finder normalized_tokens_;
+  detail::tokenizing::token_finder normalized_tokens_as_written_;
+  detail::tokenizing::token_finder unbreakable_pieces_;
   bool splits_special_tokens_ = false;
 };
 

@@ -81,15 +81,15 @@ inline void require_valid(std::string_view bytes, std::string_view what) {
 }
 
 /// Removes the bytes and returns them as valid UTF-8. With `more_may_follow`, a character cut short at the
-/// end stays in `bytes`.
-inline std::string take_repaired(std::string& bytes, bool more_may_follow) {
+/// end stays in `bytes`. With `mark_each_byte`, the start of a character gets a U+FFFD for each of its bytes.
+inline std::string take_repaired(std::string& bytes, bool more_may_follow, bool mark_each_byte) {
   std::string text;
   std::string_view rest = bytes;
   while (!rest.empty()) {
     const character next = first(rest);
     if (next.state == status::cut && more_may_follow) break;
     text += next.state == status::whole ? rest.substr(0, next.size) : "\xEF\xBF\xBD";
-    rest.remove_prefix(next.size);
+    rest.remove_prefix(next.state != status::whole && mark_each_byte ? 1 : next.size);
   }
   bytes.erase(0, bytes.size() - rest.size());
   return text;

@@ -48,7 +48,7 @@ inline value local_time_as(const value& format, budget& work) {
   require(!bytes.empty() || pattern.empty(), "\"strftime_now\" is supported for results under {} bytes",
           buffer.size());
   // The format may be the caller's, so the result is not trusted to hold markers.
-  return value::string(to_letters(utf8::take_repaired(bytes, false), true));
+  return value::string(to_letters(utf8::take_repaired(bytes, false, false), true));
 }
 
 /// Any global function but `namespace`, whose result the interpreter owns.

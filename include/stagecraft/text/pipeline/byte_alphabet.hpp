@@ -29,9 +29,11 @@ struct byte_alphabet {
 
 inline constexpr byte_alphabet alphabet;
 
-inline void append_spelling(std::string& spelling, std::string_view bytes) {
+inline std::string spelling_of(std::string_view bytes) {
+  std::string spelling;
   for (const char byte : bytes)
     utf8::append(spelling, alphabet.letter_of_byte[static_cast<unsigned char>(byte)]);
+  return spelling;
 }
 
 /// A spelling with a character outside the alphabet, as added tokens may have, stands for itself.

@@ -17,15 +17,16 @@ struct post_processor {
   std::vector<token_id> before;
   std::vector<token_id> after;
 
-  explicit post_processor(const json* settings) {
+  [[gnu::cold]] explicit post_processor(const json* settings) {
     bool has_template = false;
-    for_each_step(settings, "processors", [&](const std::string& type, const json& step) {
-      if (type == "ByteLevel") return;  // It changes only offsets.
+    for (const json* step : steps_of(settings, "processors")) {
+      const std::string& type = string_at(*step, "type");
+      if (type == "ByteLevel") continue;  // It changes only offsets.
       require(type == "TemplateProcessing", "the post-processor \"{}\" is not supported", type);
       require(!has_template, "a second \"TemplateProcessing\" is not supported");
       has_template = true;
-      read_template(step);
-    });
+      read_template(*step);
+    }
   }
 
  private:

@@ -16,6 +16,8 @@
 
 #include "stagecraft/core/require.hpp"
 #include "stagecraft/text/pipeline/regex_dialect.hpp"
+#include "stagecraft/text/pipeline/settings.hpp"
+#include "stagecraft/text/utf8.hpp"
 
 namespace stagecraft::detail::tokenizing {
 
@@ -29,7 +31,8 @@ class regex {
 
  public:
   struct match {
-    std::size_t begin, end;
+    std::size_t begin = 0;
+    std::size_t end = std::string_view::npos;  ///< As it is before the first match.
   };
 
   struct scratch {
@@ -49,7 +52,34 @@ class regex {
 
   static regex from_literal(std::string_view text) { return {text, PCRE2_LITERAL, text}; }
 
-  /// The first match at or after `from`. `text` must be valid UTF-8.
+  /// The "pattern" of a step's settings.
+  static regex from_settings(const json& settings) {
+    const json& pattern = object_at(settings, "pattern");
+    return find(pattern, "String") != nullptr ? from_literal(string_at(pattern, "String"))
+                                              : from_pattern(string_at(pattern, "Regex"));
+  }
+
+  /// Moves `last` on to the next match in valid `text`, if there is one. As in Oniguruma, an empty match
+  /// right behind another does not count.
+  bool next(std::string_view text, match& last, scratch& memory) const {
+    if (last.end == text.size()) return false;
+    auto found = search(text, last.end == std::string_view::npos ? 0 : last.end, memory);
+    if (found && found->end == last.end)
+      found = search(text, last.end + utf8::first(text.substr(last.end)).size, memory);
+    if (found) last = *found;
+    return found.has_value();
+  }
+
+  std::string replace(std::string_view text, std::string_view content, scratch& memory) const {
+    std::string result;
+    std::size_t done = 0;
+    for (match found; next(text, found, memory); done = found.end)
+      result.append(text.substr(done, found.begin - done)).append(content);
+    result.append(text.substr(done));
+    return result;
+  }
+
+ private:
   std::optional<match> search(std::string_view text, std::size_t from, scratch& memory) const {
     const auto run = [&](auto matcher, std::uint32_t options) {
       return matcher(code_.get(), code_units(text), text.size(), from, options | PCRE2_NO_UTF_CHECK,
@@ -63,7 +93,6 @@ class regex {
     return match{.begin = bounds[0], .end = bounds[1]};
   }
 
- private:
   regex(std::string_view source, std::uint32_t options, std::string_view as_written) {
     int status = 0;
     PCRE2_SIZE offset = 0;

@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
-#include <system_error>
+#include <vector>
 
 #include "stagecraft/checkpoint/input_file.hpp"
 #include "stagecraft/core/require.hpp"
@@ -25,7 +25,7 @@ auto naming_file(const std::filesystem::path& file, Read read) {
 }
 
 /// The file's bytes after any byte-order mark.
-inline std::string read_text(const std::filesystem::path& path, std::size_t max_bytes) {
+[[gnu::cold]] inline std::string read_text(const std::filesystem::path& path, std::size_t max_bytes) {
   const input_file file(path);
   reject_git_lfs_pointer(file);
   require(file.size_bytes() <= max_bytes, "{} has {} bytes; the limit is {}", file.name(), file.size_bytes(),
@@ -35,12 +35,6 @@ inline std::string read_text(const std::filesystem::path& path, std::size_t max_
   return text;
 }
 
-/// A dangling link counts, so that reading it is an error and its settings are not silently lost.
-inline bool is_present(const std::filesystem::path& file) {
-  std::error_code ignored;
-  return std::filesystem::exists(std::filesystem::symlink_status(file, ignored));
-}
-
 /// Null when the member is absent or null.
 inline const json* find(const json& object, const char* key) {
   require(object.is_object(), "expected an object holding \"{}\", got {}", key, object.type_name());
@@ -48,7 +42,7 @@ inline const json* find(const json& object, const char* key) {
   return found == object.end() || found->is_null() ? nullptr : &*found;
 }
 
-inline const json& member(const json& object, const char* key, json::value_t type) {
+[[gnu::cold]] inline const json& member(const json& object, const char* key, json::value_t type) {
   const json* found = find(object, key);
   require(found != nullptr, "\"{}\" is missing", key);
   require(found->type() == type, "\"{}\" should be of type {}, got {}", key, json(type).type_name(),
@@ -76,14 +70,23 @@ inline bool flag_or(const json& object, const char* key, bool fallback) {
   return find(object, key) == nullptr ? fallback : member(object, key, json::value_t::boolean).get<bool>();
 }
 
-/// Calls `visit(type, settings)` for each step of a pipeline stage, in order. A stage is null, one step, or
-/// a "Sequence" that lists stages under `list_key`.
-template <class Visit>
-void for_each_step(const json* stage, const char* list_key, const Visit& visit) {
-  if (stage == nullptr) return;
-  const std::string& type = string_at(*stage, "type");
-  if (type != "Sequence") return visit(type, *stage);
-  for (const json& inner : array_at(*stage, list_key)) for_each_step(&inner, list_key, visit);
+/// Appends the steps of a pipeline stage, in order. A stage is one step, or a "Sequence" that lists stages
+/// under `list_key`.
+inline void append_steps(std::vector<const json*>& steps, const json& stage, const char* list_key) {
+  constexpr std::size_t max_steps = 16;  // A pre-tokenizer's steps are levels of recursion.
+  if (string_at(stage, "type") == "Sequence") {
+    for (const json& inner : array_at(stage, list_key)) append_steps(steps, inner, list_key);
+  } else {
+    require(steps.size() < max_steps, "more than {} \"{}\"", max_steps, list_key);
+    steps.push_back(&stage);
+  }
+}
+
+/// None for a null `stage`.
+inline std::vector<const json*> steps_of(const json* stage, const char* list_key) {
+  std::vector<const json*> steps;
+  if (stage != nullptr) append_steps(steps, *stage, list_key);
+  return steps;
 }
 
 }  // namespace stagecraft::detail::tokenizing

@@ -6,7 +6,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <span>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -32,9 +32,11 @@ struct added_token {
 /// Finds added tokens in text: the leftmost first, and the longest of those that start together.
 class token_finder {
  public:
+  using filter = std::function<bool(const added_token&, std::string_view)>;
+
   token_finder() = default;
 
-  explicit token_finder(std::vector<added_token> tokens) : tokens_(std::move(tokens)) {
+  [[gnu::cold]] explicit token_finder(std::vector<added_token> tokens) : tokens_(std::move(tokens)) {
     for (const added_token& token : tokens_) {
       sorted_.push_back(sorted_.size());
       can_start_[static_cast<unsigned char>(token.content.front())] = true;
@@ -43,11 +45,11 @@ class token_finder {
               [&](std::size_t a, std::size_t b) { return tokens_[a].content < tokens_[b].content; });
   }
 
-  /// Passes valid `text` on in order, as `on_text(part)` and `on_token(id)`. A match for which
-  /// `accept(token, spelling)` is false stays text. Parts and spellings view `text`.
-  template <class Accept, class OnText, class OnToken>
-  void split(std::string_view text, const Accept& accept, const OnText& on_text,
-             const OnToken& on_token) const {
+  /// Goes through valid `text` in order, appending tokens to `ids` and passing the rest to `on_text`. A match
+  /// stays text if there is an `accept(token, spelling)` and it is false. Parts and spellings view `text`.
+  void split(std::string_view text, const filter& accept,
+             const std::function<void(std::string_view)>& on_text, std::vector<token_id>& ids) const {
+    if (tokens_.empty()) return on_text(text);
     std::size_t done = 0;
     for (std::size_t at = 0; at < text.size();) {
       const added_token* token =
@@ -58,13 +60,13 @@ class token_finder {
       }
       const std::size_t begin = at;
       at += token->content.size();
-      if (!accept(*token, text.substr(begin, at - begin))) continue;
+      if (accept && !accept(*token, text.substr(begin, at - begin))) continue;
       if (token->single_word && touches_word(text.substr(0, begin), text.substr(at))) continue;
 
       std::string_view gap = done < begin ? text.substr(done, begin - done) : "";
       if (token->lstrip) gap = utf8::trim_back(gap, utf8::is_space);
       if (!gap.empty()) on_text(gap);
-      on_token(token->id);
+      ids.push_back(token->id);
       done = token->rstrip
                  ? text.size() - utf8::trim_front(text.substr(std::max(at, done)), utf8::is_space).size()
                  : at;

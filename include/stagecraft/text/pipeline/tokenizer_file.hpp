@@ -17,26 +17,44 @@
 
 namespace stagecraft::detail::tokenizing {
 
-/// `tokenizer.json`, with its two large tables kept out of the JSON tree.
+inline constexpr std::size_t max_tokenizer_bytes = std::size_t{1} << 28U;
+
+/// `tokenizer.json`, with its two large tables kept out of the JSON tree. Other formats are read into it too.
 struct tokenizer_file {
   json settings;  ///< `model.vocab`, if an object, and `model.merges`, if an array, are left empty.
   string_list spellings;
   std::vector<token_id> ids;
   string_list merge_halves;  ///< Left and right of each merge, by rank.
+
+  // Only a SentencePiece model has these.
+  std::vector<std::uint32_t> piece_ranks;  ///< By id, in place of the merges.
+  std::vector<token_id> control_ids;
+  std::vector<token_id> unbreakable_ids;  ///< Found in a word before it is merged.
+
+  /// False unless `text` is "left right".
+  bool add_merge(std::string_view text) {
+    const std::size_t space = text.find(' ');
+    if (space == std::string_view::npos || space != text.rfind(' ')) return false;
+    merge_halves.push_back(text.substr(0, space));
+    merge_halves.push_back(text.substr(space + 1));
+    return true;
+  }
 };
 
 /// Receives nlohmann/json's SAX events. A tree of the whole file takes several times longer to build.
 class tokenizer_file_reader {
  public:
-  static tokenizer_file read(const std::filesystem::path& path) {
-    const std::string text = read_text(path, max_bytes);
+  /// With `is_vocabulary`, the file holds only what `model.vocab` would.
+  [[gnu::cold]] static tokenizer_file read(const std::filesystem::path& path, bool is_vocabulary = false) {
+    const std::string text = read_text(path, max_tokenizer_bytes);
     tokenizer_file file{};
-    tokenizer_file_reader reader(file);
+    tokenizer_file_reader reader(file, is_vocabulary);
     // Parsing a view shares its lexer's code with the readers of configs.
     // Not json::sax_parse, which would compile the readers of five binary formats into every program.
     using input = nlohmann::detail::iterator_input_adapter<const char*>;
     naming_file(path, [&] {
       nlohmann::detail::parser<json, input>(input(text.data(), text.data() + text.size())).sax_parse(&reader);
+      require(file.settings.is_object(), "expected an object, got {}", file.settings.type_name());
     });
     return file;
   }
@@ -57,10 +75,7 @@ class tokenizer_file_reader {
     if (place_ == place::merge_pair) {
       file_->merge_halves.push_back(value);
     } else if (place_ == place::merges) {
-      const std::size_t space = value.find(' ');
-      if (space == std::string::npos || space != value.rfind(' ')) refuse_entry();
-      file_->merge_halves.push_back(std::string_view(value).substr(0, space));
-      file_->merge_halves.push_back(std::string_view(value).substr(space + 1));
+      if (!file_->add_merge(value)) refuse_entry();
       ++merge_count_;
     } else {
       scalar(value);
@@ -107,9 +122,9 @@ class tokenizer_file_reader {
  private:
   enum class place : std::uint8_t { settings, vocab, merges, merge_pair };
   static constexpr std::size_t max_depth = 32;
-  static constexpr std::size_t max_bytes = std::size_t{1} << 28U;
 
-  explicit tokenizer_file_reader(tokenizer_file& file) : file_(&file) {}
+  tokenizer_file_reader(tokenizer_file& file, bool is_vocabulary)
+      : file_(&file), is_vocabulary_(is_vocabulary) {}
 
   [[noreturn]] void refuse_entry() const {
     require(place_ == place::vocab, R"(merge {} should be "left right" or ["left", "right"])", merge_count_);
@@ -133,7 +148,8 @@ class tokenizer_file_reader {
   bool open(json::value_t type, std::string_view table_key, place table) {
     require(open_.size() < max_depth, "nested more than {} deep", max_depth);
     if (open_.size() == 1) in_model_ = key_ == "model";
-    const bool is_table = in_model_ && open_.size() == 2 && key_ == table_key;
+    const bool is_table = is_vocabulary_ ? open_.empty() && table == place::vocab
+                                         : in_model_ && open_.size() == 2 && key_ == table_key;
     open_.push_back(&insert(json(type)));
     if (is_table) place_ = table;
     return true;
@@ -144,6 +160,7 @@ class tokenizer_file_reader {
   std::string key_;
   std::size_t merge_count_ = 0;
   place place_ = place::settings;
+  bool is_vocabulary_;
   bool in_model_ = false;
 };
 
