@@ -59,6 +59,9 @@ endforeach()
 add_executable(dump_logits reference/dump_logits.cpp)
 target_link_libraries(dump_logits PRIVATE stagecraft_test_support stagecraft_catalogue)
 
+add_executable(dump_tokens reference/dump_tokens.cpp)
+target_link_libraries(dump_tokens PRIVATE stagecraft::text stagecraft_warnings)
+
 add_test(NAME layout
   COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}" -P "${CMAKE_CURRENT_SOURCE_DIR}/support/layout.cmake")
 
