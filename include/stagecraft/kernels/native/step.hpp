@@ -1,12 +1,7 @@
 #pragma once
 
-// The twins run on the host alone. Left to itself under nvcc, Eigen would drop its vector code, and a g++
-// file and an nvcc file would then hold different definitions of the same functions.
-#ifndef EIGEN_NO_CUDA
-#define EIGEN_NO_CUDA
-#endif
+#include "stagecraft/core/eigen.hpp"
 
-#include <Eigen/Core>
 #include <algorithm>
 #include <cstdint>
 #include <functional>
