@@ -305,8 +305,6 @@ TEST_F(safetensors, reads_beyond_four_gibibytes_of_a_sparse_file) {
 TEST_F(safetensors, explains_a_folder_without_usable_weights) {
   EXPECT_THAT([&] { safetensors_checkpoint{folder / "typo"}; }, fails_with("typo", "No such file"));
   EXPECT_THAT(opening(), fails_with("neither model.safetensors nor model.safetensors.index.json"));
-  write_file(folder / "pytorch_model.bin", "PK");
-  EXPECT_THAT(opening(), fails_with("pytorch_model.bin", "save_pretrained"));
   write_file(single, lfs_pointer);
   EXPECT_THAT(opening(), fails_with("Git LFS pointer"));
   write_file(single, "<!DOCTYPE html><title>Sign in</title>");

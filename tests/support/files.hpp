@@ -38,6 +38,11 @@ inline std::filesystem::path fixture_folder(std::string_view family) {
   return std::filesystem::path(STAGECRAFT_SOURCE_DIR) / "tests" / "fixtures" / family;
 }
 
+/// An adapter that make_checkpoint_fixtures.py wrote, such as "llama-plain".
+inline std::filesystem::path adapter_folder(std::string_view name) {
+  return std::filesystem::path(STAGECRAFT_SOURCE_DIR) / "tests" / "checkpoint" / "fixtures" / name;
+}
+
 /// Creates any missing parent folders.
 inline void write_file(const std::filesystem::path& path, std::string_view bytes) {
   std::filesystem::create_directories(path.parent_path());

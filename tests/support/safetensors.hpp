@@ -61,17 +61,19 @@ inline std::size_t element_count(const tensor_info& info) {
   return count;
 }
 
-/// Everything in `source`, for a test to change and write out again.
-inline raw_tensors read_tensors(const tensor_source& source) {
+inline raw_tensor read_tensor(const tensor_source& source, const std::string& name) {
   const std::map<element_type, std::string> dtypes = {
       {element_type::f32, "F32"}, {element_type::bf16, "BF16"}, {element_type::f16, "F16"}};
+  const tensor_info info = source.info(name);
+  std::string bytes(element_count(info) * size_of(info.type), '\0');
+  source.read(name, 0, std::as_writable_bytes(std::span(bytes.data(), bytes.size())));
+  return {dtypes.at(info.type), info.shape, bytes};
+}
+
+/// Everything in `source`, for a test to change and write out again.
+inline raw_tensors read_tensors(const tensor_source& source) {
   raw_tensors tensors;
-  for (const auto& name : source.names()) {
-    const tensor_info info = source.info(name);
-    std::string bytes(element_count(info) * size_of(info.type), '\0');
-    source.read(name, 0, std::as_writable_bytes(std::span(bytes.data(), bytes.size())));
-    tensors[name] = {dtypes.at(info.type), info.shape, bytes};
-  }
+  for (const auto& name : source.names()) tensors[name] = read_tensor(source, name);
   return tensors;
 }
 

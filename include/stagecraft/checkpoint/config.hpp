@@ -53,6 +53,23 @@ class config {
 
   [[nodiscard]] bool has(std::string_view key) const { return find(key) != nullptr; }
 
+  /// Whether the key holds anything but false or an empty list or object.
+  [[nodiscard]] bool is_on(std::string_view key) const {
+    return has(key) && (at(key).is_boolean() ? at(key).get<bool>() : !at(key).empty());
+  }
+
+  [[nodiscard]] bool is_text(std::string_view key) const { return has(key) && at(key).is_string(); }
+
+  /// Sorted.
+  [[nodiscard]] std::vector<std::string> keys() const {
+    std::vector<std::string> present;
+    if (object_ == nullptr) return present;
+    for (const auto& [key, value] : object_->get_ref<const nlohmann::json::object_t&>()) {
+      if (!value.is_null()) present.push_back(key);
+    }
+    return present;
+  }
+
   /// An integer may be written with a fraction of zero, as in `4096.0`.
   template <config_value T>
   [[nodiscard]] T get(std::string_view key) const {

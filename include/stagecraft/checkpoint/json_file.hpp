@@ -55,7 +55,8 @@ inline nlohmann::json parse_json_object(std::string_view text, std::string_view 
   return value;
 }
 
-inline nlohmann::json read_json_object(const std::filesystem::path& path, std::size_t max_bytes) {
+[[gnu::cold]] inline nlohmann::json read_json_object(const std::filesystem::path& path,
+                                                     std::size_t max_bytes) {
   const input_file file(path);
   require(file.size_bytes() <= max_bytes, "{} has {} bytes; the limit is {}", file.name(), file.size_bytes(),
           max_bytes);
@@ -64,7 +65,7 @@ inline nlohmann::json read_json_object(const std::filesystem::path& path, std::s
 }
 
 /// The value as ASCII JSON, short enough for a message.
-inline std::string json_excerpt(const nlohmann::json& value) {
+[[gnu::cold]] inline std::string json_excerpt(const nlohmann::json& value) {
   constexpr std::size_t max_length = 80;
   const std::string text = value.dump(-1, ' ', true);
   return text.size() <= max_length ? text : text.substr(0, max_length) + "...";

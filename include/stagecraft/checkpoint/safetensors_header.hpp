@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
@@ -18,27 +17,13 @@
 
 #include "stagecraft/checkpoint/input_file.hpp"
 #include "stagecraft/checkpoint/json_file.hpp"
+#include "stagecraft/checkpoint/stored_tensor.hpp"
 #include "stagecraft/core/require.hpp"
 
 namespace stagecraft::detail {
 
-static_assert(std::endian::native == std::endian::little, "safetensors data is read as it is stored");
-
 /// The limit that the format sets.
 inline constexpr std::size_t max_safetensors_header_bytes = 100'000'000;
-
-struct stored_tensor {
-  std::string name;
-  std::string dtype;
-  std::vector<std::int64_t> shape;
-  std::uint64_t begin_bytes = 0;  ///< From the start of the data.
-  std::uint64_t end_bytes = 0;
-};
-
-struct safetensors_header {
-  std::uint64_t data_offset_bytes = 0;
-  std::vector<stored_tensor> tensors;
-};
 
 /// Empty for a dtype newer than this table; such a tensor's size goes unchecked.
 inline std::optional<int> dtype_bits(std::string_view dtype) {
@@ -54,8 +39,8 @@ inline std::optional<int> dtype_bits(std::string_view dtype) {
 }
 
 /// The list of non-negative integers under `field`.
-inline std::vector<std::int64_t> read_counts(const nlohmann::json& entry, const char* field,
-                                             std::string_view where) {
+[[gnu::cold]] inline std::vector<std::int64_t> read_counts(const nlohmann::json& entry, const char* field,
+                                                           std::string_view where) {
   const auto list = entry.find(field);
   require(list != entry.end() && list->is_array(), "{} has no list named {}", where, field);
   std::vector<std::int64_t> counts;
@@ -68,8 +53,8 @@ inline std::vector<std::int64_t> read_counts(const nlohmann::json& entry, const 
   return counts;
 }
 
-inline stored_tensor read_tensor_entry(const std::string& name, const nlohmann::json& entry,
-                                       std::string_view file_name) {
+[[gnu::cold]] inline stored_tensor read_tensor_entry(const std::string& name, const nlohmann::json& entry,
+                                                     std::string_view file_name) {
   const std::string where = fmt::format("{}: tensor {}", file_name, name);
   const auto dtype = entry.find("dtype");
   require(dtype != entry.end() && dtype->is_string(), "{} has no dtype", where);
@@ -93,22 +78,25 @@ inline stored_tensor read_tensor_entry(const std::string& name, const nlohmann::
   return tensor;
 }
 
-/// The format has the tensors cover the data exactly, with no overlap, gap or tail. Sorts them by offset.
-inline void check_coverage(safetensors_header& header, const input_file& file) {
-  std::sort(header.tensors.begin(), header.tensors.end(), [](const auto& left, const auto& right) {
-    return std::tie(left.begin_bytes, left.end_bytes) < std::tie(right.begin_bytes, right.end_bytes);
+/// The format has the tensors cover the data exactly, with no overlap, gap or tail.
+[[gnu::cold]] inline void check_coverage(const std::vector<stored_tensor>& tensors,
+                                         std::uint64_t data_offset_bytes, const input_file& file) {
+  std::vector<const stored_tensor*> by_offset(tensors.size());
+  for (std::size_t i = 0; i < tensors.size(); ++i) by_offset[i] = &tensors[i];
+  std::sort(by_offset.begin(), by_offset.end(), [](const auto* left, const auto* right) {
+    return std::tie(left->begin_bytes, left->end_bytes) < std::tie(right->begin_bytes, right->end_bytes);
   });
   std::uint64_t covered_bytes = 0;
   std::string_view previous;
-  for (const auto& tensor : header.tensors) {
-    require(tensor.begin_bytes >= covered_bytes, "{}: tensors {} and {} overlap", file.name(), previous,
-            tensor.name);
-    require(tensor.begin_bytes == covered_bytes, "{}: there is a gap of {} bytes before tensor {}",
-            file.name(), tensor.begin_bytes - covered_bytes, tensor.name);
-    covered_bytes = tensor.end_bytes;
-    previous = tensor.name;
+  for (const stored_tensor* tensor : by_offset) {
+    require(tensor->begin_bytes >= covered_bytes, "{}: tensors {} and {} overlap", file.name(), previous,
+            tensor->name);
+    require(tensor->begin_bytes == covered_bytes, "{}: there is a gap of {} bytes before tensor {}",
+            file.name(), tensor->begin_bytes - covered_bytes, tensor->name);
+    covered_bytes = tensor->end_bytes;
+    previous = tensor->name;
   }
-  const std::uint64_t expected_bytes = header.data_offset_bytes + covered_bytes;
+  const std::uint64_t expected_bytes = data_offset_bytes + covered_bytes;
   require(file.size_bytes() >= expected_bytes,
           "{} is cut short: it has {} bytes, but its header describes {}", file.name(), file.size_bytes(),
           expected_bytes);
@@ -117,8 +105,7 @@ inline void check_coverage(safetensors_header& header, const input_file& file) {
 }
 
 /// Reads the header and checks it against the format and the file's size.
-inline safetensors_header read_safetensors_header(const input_file& file) {
-  reject_git_lfs_pointer(file);
+[[gnu::cold]] inline std::vector<stored_tensor> read_safetensors_header(const input_file& file) {
   std::uint64_t json_bytes = 0;
   require(file.size_bytes() >= sizeof json_bytes, "{} is cut short: it has only {} bytes", file.name(),
           file.size_bytes());
@@ -127,17 +114,22 @@ inline safetensors_header read_safetensors_header(const input_file& file) {
           "{} is not a safetensors file: it claims a header of {} bytes, and the limit is {}", file.name(),
           json_bytes, max_safetensors_header_bytes);
 
-  safetensors_header header{sizeof json_bytes + json_bytes, {}};
-  require(file.size_bytes() >= header.data_offset_bytes,
+  const std::uint64_t data_offset_bytes = sizeof json_bytes + json_bytes;
+  require(file.size_bytes() >= data_offset_bytes,
           "{} is cut short: it has {} bytes, but its header alone takes {}", file.name(), file.size_bytes(),
-          header.data_offset_bytes);
+          data_offset_bytes);
   const auto entries = parse_json_object(file.read_text(sizeof json_bytes, json_bytes),
                                          "the header of " + file.name(), max_safetensors_header_bytes);
+  std::vector<stored_tensor> tensors;
   for (const auto& [name, entry] : entries.get_ref<const nlohmann::json::object_t&>()) {
-    if (name != "__metadata__") header.tensors.push_back(read_tensor_entry(name, entry, file.name()));
+    if (name != "__metadata__") tensors.push_back(read_tensor_entry(name, entry, file.name()));
   }
-  check_coverage(header, file);
-  return header;
+  check_coverage(tensors, data_offset_bytes, file);
+  for (stored_tensor& tensor : tensors) {
+    tensor.begin_bytes += data_offset_bytes;
+    tensor.end_bytes += data_offset_bytes;
+  }
+  return tensors;
 }
 
 }  // namespace stagecraft::detail

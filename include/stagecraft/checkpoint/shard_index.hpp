@@ -7,7 +7,6 @@
 #include <filesystem>
 #include <map>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "stagecraft/checkpoint/json_file.hpp"
@@ -15,20 +14,24 @@
 
 namespace stagecraft::detail {
 
-inline constexpr std::string_view single_weights_file = "model.safetensors";
-inline constexpr std::string_view shard_index_file = "model.safetensors.index.json";
+inline constexpr const char* safetensors_file = "model.safetensors";
+inline constexpr const char* pytorch_file = "pytorch_model.bin";
 inline constexpr std::size_t max_shard_index_bytes = 100'000'000;
+
+/// The name of the index that stands in for a weights file when that is cut into shards.
+inline std::string index_of(const char* weights_file) { return std::string(weights_file) + ".index.json"; }
 
 /// Whether `folder / name` is below any folder. Only the spelling counts, since every file in a Hugging Face
 /// snapshot is a link that leads out of it.
-inline bool stays_inside_folder(const std::string& name) {
+[[gnu::cold]] inline bool stays_inside_folder(const std::string& name) {
   const std::filesystem::path path(name);
   return path.is_relative() && path.has_filename() && name.find('\0') == std::string::npos &&
          std::none_of(path.begin(), path.end(), [](const auto& part) { return part == ".."; });
 }
 
 /// The names of the tensors in each shard, by the shard's path relative to the index's folder.
-inline std::map<std::string, std::vector<std::string>> read_shard_index(const std::filesystem::path& path) {
+[[gnu::cold]] inline std::map<std::string, std::vector<std::string>> read_shard_index(
+    const std::filesystem::path& path) {
   const std::string origin = path.string();
   const auto index = read_json_object(path, max_shard_index_bytes);
   const auto weight_map = index.find("weight_map");

@@ -35,8 +35,7 @@ struct tensor_names {
     const tensor_info first = source.info(names[0]);
     const tensor_info second = source.info(names[1]);
     if (first.type != second.type || first.shape != second.shape) return true;
-    std::uint64_t bytes = size_of(first.type);
-    for (const std::int64_t extent : first.shape) bytes *= extent;
+    const std::uint64_t bytes = first.size_bytes();
     std::vector<char> pieces[2];
     for (std::uint64_t offset = 0; offset < bytes && pieces[0] == pieces[1]; offset += pieces[0].size()) {
       for (int i = 0; i < 2; ++i) {

@@ -7,13 +7,32 @@
 #include <vector>
 
 #include "stagecraft/core/element_type.hpp"
+#include "stagecraft/core/require.hpp"
 
 namespace stagecraft {
 
 struct tensor_info {
   element_type type = element_type::f32;
   std::vector<std::int64_t> shape;
+
+  [[nodiscard]] std::uint64_t size_bytes() const {
+    std::uint64_t bytes = size_of(type);
+    for (const std::int64_t extent : shape) bytes *= extent;
+    return bytes;
+  }
 };
+
+namespace detail {
+
+/// For `tensor_source::read`.
+inline void require_inside(const std::string& name, std::uint64_t size_bytes, std::uint64_t offset_bytes,
+                           std::size_t count_bytes) {
+  require(offset_bytes <= size_bytes && count_bytes <= size_bytes - offset_bytes,
+          "cannot read {} bytes at offset {} of tensor {}, which has {}", count_bytes, offset_bytes, name,
+          size_bytes);
+}
+
+}  // namespace detail
 
 /// Named, row-major tensors to load weights from. Every member may be called from several threads at once.
 class tensor_source {
