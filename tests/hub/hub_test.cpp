@@ -148,13 +148,31 @@ TEST_F(hub, fills_the_standard_cache) {
   EXPECT_THAT(names_in(cache / "blobs"),
               UnorderedElementsAre(config_file.etag, weights_file.etag, "t1", "t2", "g1"));
   EXPECT_EQ(read_file(cache / "refs/main"), first_commit);
-  EXPECT_THAT(names_in(cache / ".no_exist" / first_commit), ElementsAre("chat_template.jinja"));
+  EXPECT_THAT(names_in(cache / ".no_exist" / first_commit),
+              UnorderedElementsAre("chat_template.jinja", "special_tokens_map.json"));
 }
 
 TEST_F(hub, fetches_only_the_files_asked_for) {
   EXPECT_THAT(names_in(download("owner/model", {.files = hub_files::config})), ElementsAre("config.json"));
   EXPECT_THAT(names_in(download("owner/model", {.files = hub_files::tokenizer})),
               UnorderedElementsAre("config.json", "tokenizer.json", "tokenizer_config.json"));
+}
+
+TEST_F(hub, falls_back_on_the_older_formats) {
+  const hub_file some = {"x", "x1"};
+  server.push(first_commit,
+              {{"config.json", config_file}, {"tokenizer.model", some}, {"pytorch_model.bin", some}});
+  EXPECT_THAT(names_in(download("owner/model")),
+              UnorderedElementsAre("config.json", "tokenizer.model", "pytorch_model.bin"));
+  server.push(second_commit, {{"config.json", config_file},
+                              {"vocab.json", some},
+                              {"merges.txt", some},
+                              {"added_tokens.json", some},
+                              {"pytorch_model.bin.index.json", {R"({"weight_map": {"a": "1.bin"}})", "i1"}},
+                              {"1.bin", some}});
+  EXPECT_THAT(names_in(download("owner/model")),
+              UnorderedElementsAre("config.json", "vocab.json", "merges.txt", "added_tokens.json",
+                                   "pytorch_model.bin.index.json", "1.bin"));
 }
 
 TEST_F(hub, a_cached_branch_costs_one_request_and_a_cached_commit_none) {
@@ -447,7 +465,7 @@ TEST_F(hub, explains_what_the_server_refuses) {
   EXPECT_THAT(downloading({.revision = "v9"}), fails_with("no revision 'v9'"));
   server.push(first_commit, {});
   EXPECT_THAT(downloading(), fails_with("no config.json"));
-  server.push(second_commit, {{"config.json", config_file}, {"pytorch_model.bin", {"pickle", "p1"}}});
+  server.push(second_commit, {{"config.json", config_file}});
   EXPECT_THAT(downloading(), fails_with("has no model.safetensors"));
   server.tamper(
       [](const server_request&, server_reply& reply) { reply = {403, {{"X-Error-Code", "GatedRepo"}}}; });

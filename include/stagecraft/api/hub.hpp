@@ -27,19 +27,27 @@ inline std::optional<std::string> gather_files(hub_files files, const std::files
   if (!obtain("config.json")) return "config.json";
   if (files == hub_files::config) return {};
 
-  obtain("tokenizer_config.json");
-  obtain("chat_template.jinja");
+  for (const char* file : {"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"})
+    obtain(file);
+  const auto obtain_older_tokenizer = [&] {
+    obtain("added_tokens.json");
+    return obtain("tokenizer.model") || (obtain("merges.txt") && obtain("vocab.json"));
+  };
   // Weights are of use without a tokenizer, to a caller that has token ids.
-  if (!obtain("tokenizer.json") && files == hub_files::tokenizer) return "tokenizer.json";
+  if (!obtain("tokenizer.json") && !obtain_older_tokenizer() && files == hub_files::tokenizer)
+    return "tokenizer.json";
   if (files == hub_files::tokenizer) return {};
 
   obtain("generation_config.json");
-  if (obtain(std::string(single_weights_file))) return {};
-  if (!obtain(std::string(shard_index_file))) return std::string(single_weights_file);
-  for (const auto& shard : read_shard_index(snapshot / shard_index_file)) {
-    if (!obtain(shard.first)) return shard.first;
+  for (const char* weights : {safetensors_file, pytorch_file}) {
+    if (obtain(weights)) return {};
+    if (!obtain(index_of(weights))) continue;
+    for (const auto& shard : read_shard_index(snapshot / index_of(weights))) {
+      if (!obtain(shard.first)) return shard.first;
+    }
+    return {};
   }
-  return {};
+  return safetensors_file;
 }
 
 inline std::filesystem::path fetch_snapshot(std::string_view name, const download_options& options) {

@@ -10,8 +10,8 @@ namespace stagecraft {
 /// How much of a model to fetch. Each choice includes those before it.
 enum class hub_files : std::uint8_t {
   config,     ///< config.json
-  tokenizer,  ///< tokenizer.json, and tokenizer_config.json and chat_template.jinja if they exist
-  all,        ///< the safetensors weights, and generation_config.json if it exists
+  tokenizer,  ///< the tokenizer's files, and chat_template.jinja if it exists
+  all,        ///< the weights, and generation_config.json if it exists
 };
 
 struct download_options {
