@@ -67,6 +67,7 @@ class model_flags {
         command, "--backend", options.backend,
         {{"native", backend_choice::native}, {"cpu", backend_choice::cpu}, {"cuda", backend_choice::cuda}},
         "By default the GPU, if there is one");
+    command.add_option("--adapter", options.adapter, "The folder of a PEFT LoRA adapter to merge at load");
     command.add_option("--device", options.device, "The GPU's index");
     command.add_option("--threads", options.threads, "By default one for each processor");
     command.add_flag("--eager", options.eager, "Launch kernels one by one, without CUDA graphs");

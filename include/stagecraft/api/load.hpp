@@ -14,8 +14,10 @@
 
 #include "stagecraft/api/catalogue.hpp"
 #include "stagecraft/api/language_model.hpp"
+#include "stagecraft/checkpoint/lora.hpp"
+#include "stagecraft/checkpoint/open_checkpoint.hpp"
 #include "stagecraft/checkpoint/random_weights.hpp"
-#include "stagecraft/checkpoint/safetensors.hpp"
+#include "stagecraft/checkpoint/unused_tensors.hpp"
 
 namespace stagecraft::detail {
 
@@ -54,6 +56,18 @@ inline std::unique_ptr<model> build_model(const family_entry& family, const conf
   return family.host.build(file, source, options);
 }
 
+/// Merges any adapter, builds the model, and warns of the tensors that it did not read.
+inline std::unique_ptr<model> load_model(const family_entry& family, const config& file,
+                                         const tensor_source& source, const load_options& options) {
+  std::optional<lora_merge> merged;
+  if (!options.adapter.empty())
+    warn_of_unused(merged.emplace(source, options.adapter).unused(), "the adapter", options.events);
+  const watched_source watched(merged ? *merged : source);
+  std::unique_ptr<model> runner = build_model(family, file, watched, options);
+  warn_of_unused(watched.unused(), "the checkpoint", options.events);
+  return runner;
+}
+
 /// As in transformers, a generation config that names end tokens overrides the model's.
 inline std::vector<token_id> read_end_tokens(const std::filesystem::path& folder, const config& file,
                                              const observer& events) {
@@ -74,13 +88,16 @@ inline language_model load_folder(const std::vector<family_entry>& families,
   const config file = config::from_file(folder / "config.json");
   const family_entry family = find_family(file, families);
   std::vector<token_id> end_tokens = read_end_tokens(folder, file, options.events);
-  const safetensors_checkpoint checkpoint(folder);
+  if (options.adapter.empty() && is_present(folder / "adapter_config.json"))
+    options.events.warn(folder.string() +
+                        " also holds an adapter, which is merged only if it is given as one");
+  const std::unique_ptr<tensor_source> checkpoint = open_checkpoint(folder);
   auto vocabulary = std::async(options.threads == 1 ? std::launch::deferred : std::launch::async,
                                [&]() -> std::optional<tokenizer> {
                                  if (!options.load_tokenizer) return std::nullopt;
                                  return tokenizer::from_folder(folder);
                                });
-  std::unique_ptr<model> runner = build_model(family, file, checkpoint, options);
+  std::unique_ptr<model> runner = load_model(family, file, *checkpoint, options);
   return {std::move(runner), vocabulary.get(), std::move(end_tokens)};
 }
 
@@ -110,7 +127,7 @@ language_model load_weights(const config& file, const tensor_source& source,
                             const load_options& options = {}) {
   const auto family =
       detail::find_family(file, entries_for<Backends...>(typename as_family_list<Families>::type{}));
-  return {detail::build_model(family, file, source, options), std::nullopt, file.token_ids("eos_token_id")};
+  return {detail::load_model(family, file, source, options), std::nullopt, file.token_ids("eos_token_id")};
 }
 
 /// The stages, kernels and memory that a config gives.

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 
 #include "stagecraft/core/buffer.hpp"
 #include "stagecraft/core/element_type.hpp"
@@ -30,6 +31,7 @@ struct load_options {
   bool eager = false;  ///< Launch kernels one by one, not as CUDA graphs.
   bool fuse = true;    ///< Turning it off changes the speed, and no bit of any result.
   bool load_tokenizer = true;
+  std::string adapter = {};  ///< The folder of a PEFT LoRA adapter to merge into the weights.
   observer events = {};
   profiler* ranges = nullptr;  ///< Gets a range for each stage and group, and implies `eager`.
 };
