@@ -39,6 +39,29 @@ TEST_P(Generation, StreamedTextIsWholeAndEqualsTheResult) {
   }
 }
 
+TEST_P(Generation, ACharacterCutByTheLimitEndsInAReplacement) {
+  language_model llm = load();
+  const tokenizer vocabulary = tokenizer::from_folder(fixture_folder("qwen3"));
+  int cut_short = 0;
+  for (std::uint64_t seed = 0; seed < 40; ++seed) {
+    std::string streamed;
+    const generation result =
+        llm.generate("a", {.max_tokens = 2,
+                           .temperature = 5,
+                           .seed = seed,
+                           .ignore_eos = true,
+                           .on_text = [&](std::string_view text) { streamed += text; }});
+    text_stream stream(vocabulary);
+    for (const token_id id : result.token_ids) stream.push(id);
+    if (stream.finish().empty()) continue;
+    ++cut_short;
+    EXPECT_TRUE(result.text.ends_with("\uFFFD"));
+    EXPECT_EQ(streamed, result.text);
+    EXPECT_EQ(result.finish, finish_reason::length);
+  }
+  EXPECT_GT(cut_short, 0);
+}
+
 TEST_P(Generation, ABatchGivesEachPromptWhatItGetsAlone) {
   options.max_sequences = 10;
   options.max_batch_tokens = 48;

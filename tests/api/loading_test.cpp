@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <limits>
 #include <string>
@@ -8,6 +9,7 @@
 
 #include "support/backends.hpp"
 #include "support/errors.hpp"
+#include "support/pickles.hpp"
 
 namespace loading_test {
 
@@ -136,6 +138,89 @@ TEST_P(Loading, AnyEndTokenOfTheGenerationConfigEndsTheText) {
   std::filesystem::remove(copy.folder / "generation_config.json");
   copy.edit("config.json", {{"eos_token_id", ids[0]}});
   EXPECT_THAT(load(copy).generate(prompt).token_ids, testing::ElementsAre(ids[0]));
+}
+
+TEST_P(Loading, TheHeadSizeIsDividedOutOnlyWhenTheConfigLacksIt) {
+  const checkpoint_copy copy("llama");
+  json settings = json::parse(read_file(copy.folder / "config.json"));
+  settings.update({{"hidden_size", 1024}, {"num_attention_heads", 16}, {"head_dim", 128}});
+  const auto query_rows = [&] {
+    for (const weight_request& request : inspect(config::from_text(settings.dump(), "config")).weights) {
+      if (request.parts[0].name.ends_with("q_proj.weight")) return request.parts[0].rows;
+    }
+    return 0;
+  };
+  EXPECT_EQ(query_rows(), 2048);
+  settings["head_dim"] = nullptr;
+  EXPECT_EQ(query_rows(), 1024);
+  settings.erase("head_dim");
+  EXPECT_EQ(query_rows(), 1024);
+}
+
+TEST_P(Loading, PytorchWeightsGiveTheSameLogits) {
+  const checkpoint_copy copy("qwen3");
+  const std::vector<float> original = logits(copy);
+  write_file(copy.folder / "pytorch_model.bin",
+             pickled::legacy_file(read_tensors(safetensors_checkpoint(copy.folder.path()))));
+  std::filesystem::remove(copy.folder / "model.safetensors");
+  EXPECT_TRUE(logits(copy) == original);
+}
+
+TEST_P(Loading, UnusedTensorsAreReportedByName) {
+  std::vector<std::string> warnings;
+  options.events.on_warning = [&](std::string_view text) { warnings.emplace_back(text); };
+  const checkpoint_copy copy("qwen3");
+  copy.edit_tensors([](raw_tensors& all) {
+    all["lm_head.weight"] = all.at("model.embed_tokens.weight");
+    all["model.rotary_emb.inv_freq"] = all["h.0.attn.bias"] = f32_tensor({1}, {1});
+  });
+  static_cast<void>(load(copy));
+  EXPECT_THAT(warnings, testing::IsEmpty());
+  copy.edit_tensors(
+      [](raw_tensors& all) { all["h.0.c_attn.bias"] = all["score.weight"] = f32_tensor({1}, {1}); });
+  static_cast<void>(load(copy));
+  EXPECT_THAT(warnings,
+              testing::ElementsAre(testing::EndsWith("does not use: h.0.c_attn.bias, score.weight")));
+}
+
+TEST_P(Loading, AnAdapterBesideTheWeightsIsPointedOut) {
+  std::string warnings;
+  options.events.on_warning = [&](std::string_view text) { warnings += text; };
+  const checkpoint_copy copy("qwen3");
+  write_file(copy.folder / "adapter_config.json", "{}");
+  static_cast<void>(load(copy));
+  EXPECT_THAT(warnings, testing::HasSubstr("also holds an adapter"));
+}
+
+// The reference is PEFT in fp32 with the adapter unmerged, so the model's tensors are widened first.
+TEST(Adapters, GiveTheLogitsOfPeft) {
+  for (const std::string name :
+       {"llama-plain", "llama-patterns", "qwen3-embeddings", "qwen3-head", "gpt2-transposed"}) {
+    const checkpoint_copy copy(name.substr(0, name.find('-')));
+    const safetensors_checkpoint stored(copy.folder.path());
+    raw_tensors widened;
+    for (const std::string& tensor : stored.names()) {
+      const tensor_info info = stored.info(tensor);
+      // GPT-2's published checkpoints have no prefix, though its adapters do.
+      widened[tensor.substr(tensor.starts_with("transformer.") ? 12 : 0)] =
+          f32_tensor(info.shape, detail::read_as_floats(stored, tensor, 0, element_count(info)));
+    }
+    write_safetensors(copy.folder / "model.safetensors", widened);
+
+    const std::vector<float> expected = read_floats(
+        safetensors_checkpoint::from_file(adapter_folder(name) / "expected.safetensors"), "logits");
+    const auto last_logits = [&](const std::string& adapter) {
+      const std::vector<float> all =
+          load_folder(copy.folder.path(), {.backend = backend_choice::native, .adapter = adapter})
+              .logits(std::vector<token_id>{5, 80, 200, 33, 7, 150});
+      return std::vector<float>(all.end() - std::ssize(expected), all.end());
+    };
+    const auto [low, high] = std::ranges::minmax(expected);
+    EXPECT_THAT(last_logits(adapter_folder(name)),
+                testing::Pointwise(testing::FloatNear(1e-4F * (high - low)), expected))
+        << name;
+    EXPECT_GT(rms_difference(last_logits(""), expected), 1e-3F * (high - low)) << name;
+  }
 }
 
 TEST_P(Loading, BadSettingsAreNamed) {

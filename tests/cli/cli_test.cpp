@@ -57,6 +57,13 @@ TEST_F(Cli, GenerateStreamsWhatItReportsAsJson) {
   EXPECT_EQ(run(command).out, result["text"].get<std::string>() + "\n");
 }
 
+TEST_F(Cli, AnAdapterChangesTheScore) {
+  const std::string adapter = fmt::format(" --adapter '{}'", adapter_folder("gpt2-transposed").string());
+  EXPECT_NE(run_json("score --json" + model + adapter, "the cat sat")["perplexity"],
+            run_json("score --json" + model, "the cat sat")["perplexity"]);
+  expect_failure("generate --prompt a --adapter absent" + model, "absent/adapter_config.json");
+}
+
 TEST_F(Cli, GenerateRunsAFileInOrder) {
   write_file(folder / "p.jsonl",
              "\xEF\xBB\xBF{\"prompt\": \"one\"}\r\n\r\n{\"id\": 2, \"prompt\": \"two, longer\"}");
