@@ -1,0 +1,12 @@
+# Each NAME_fuzzer.cpp becomes the program fuzz_NAME. They need clang; tests/fuzz.sh builds and runs them.
+set(sanitizers -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *_fuzzer.cpp)
+foreach(source IN LISTS sources)
+  string(REGEX REPLACE "(.*)_fuzzer.cpp" "fuzz_\\1" target "${source}")
+  add_executable(${target} "${source}")
+  target_include_directories(${target} PRIVATE ..)
+  target_compile_definitions(${target} PRIVATE _GLIBCXX_ASSERTIONS STAGECRAFT_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+  target_compile_options(${target} PRIVATE ${sanitizers} -O1 -gline-tables-only -Wall -Wextra -Werror)
+  target_link_options(${target} PRIVATE ${sanitizers})
+  target_link_libraries(${target} PRIVATE stagecraft::text)
+endforeach()

@@ -1,0 +1,47 @@
+"""Usage: write_seeds.py TARGET FOLDER
+
+Fills FOLDER with valid inputs for a fuzz target to start from.
+"""
+
+import json
+import struct
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+TESTS = Path(__file__).resolve().parents[1]
+
+
+def template() -> Iterator[bytes]:
+    for snippet in json.loads((TESTS / "text/fixtures/chats.json").read_text())["snippets"]:
+        yield snippet["template"].encode()
+    for file in sorted(TESTS.parent.parent.glob("shared/data/templates/*.jinja")):
+        yield file.read_bytes()
+
+
+def safetensors() -> Iterator[bytes]:
+    for dtype, size in (("F32", 24), ("BF16", 12), ("F4", 3), ("NEW", 1)):
+        entries = {
+            "__metadata__": {"format": "pt"},
+            "a": {"dtype": dtype, "shape": [2, 3], "data_offsets": [0, size]},
+            "b": {"dtype": "F16", "shape": [], "data_offsets": [size, size + 2]},
+        }
+        header = json.dumps(entries).encode()
+        yield struct.pack("<Q", len(header)) + header + bytes(size + 2)
+
+
+def pickle() -> Iterator[bytes]:
+    for file in sorted(TESTS.glob("checkpoint/fixtures/torch/*.bin")):
+        yield file.read_bytes()
+
+
+def main() -> None:
+    folder = Path(sys.argv[2])
+    folder.mkdir(parents=True, exist_ok=True)
+    source = {"template": template, "safetensors": safetensors, "pickle": pickle}[sys.argv[1]]
+    for number, seed in enumerate(source()):
+        (folder / f"seed-{number}").write_bytes(seed)
+
+
+if __name__ == "__main__":
+    main()
