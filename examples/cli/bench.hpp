@@ -16,6 +16,7 @@ struct bench_command {
   int prompt_tokens = 128;
   int max_tokens = 128;
   int batch = 1;
+  int requests = 0;
   int runs = 5;
   float temperature = 0;
   bool as_json = false;
@@ -31,6 +32,7 @@ struct bench_command {
     command.add_option("--batch", batch, "Sequences that run together")
         ->check(CLI::Range(1, 2048))
         ->capture_default_str();
+    command.add_option("--requests", requests, "By default one batch")->check(CLI::Range(1, 1 << 20));
     command.add_option("--runs", runs, "The median is reported, after one run to warm up")
         ->check(CLI::Range(1, 1000))
         ->capture_default_str();
@@ -40,15 +42,17 @@ struct bench_command {
     command.callback([this] { run(); });
   }
 
-  /// Prefill lasts until every sequence has its first token, and decode is the rest.
+  /// Prefill lasts until a whole batch has its first tokens. Decode is timed from then until a sequence ends, so
+  /// that every step has the whole batch; or to the very end, if that leaves too few steps.
   struct timing {
     double prefill_seconds = 0;
     double decode_seconds = 0;
     double decode_tokens = 0;
+    double seconds = 0;
   };
 
   timing time_once(stagecraft::language_model& llm, std::mt19937& random) const {
-    std::vector prompts(batch, std::vector<stagecraft::token_id>(prompt_tokens));
+    std::vector prompts(requests, std::vector<stagecraft::token_id>(prompt_tokens));
     std::uniform_int_distribution<stagecraft::token_id> any_token(0, llm.info().vocab_size - 1);
     for (auto& prompt : prompts) std::ranges::generate(prompt, [&] { return any_token(random); });
     timing result;
@@ -56,17 +60,24 @@ struct bench_command {
     const auto seconds = [&] {
       return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
     };
+    std::vector<int> made(requests);
+    int started = 0;
+    int ended = 0;
+    bool steady = true;
     const auto on_token = [&](std::size_t index, stagecraft::token_id /*token*/) {
-      if (result.prefill_seconds > 0) {
+      if (result.prefill_seconds > 0 && (ended == 0 || !steady)) {
         ++result.decode_tokens;
-      } else if (index + 1 == prompts.size()) {
-        result.prefill_seconds = seconds();
+        result.decode_seconds = seconds() - result.prefill_seconds;
       }
+      if (++made[index] == max_tokens) ++ended;
+      if (made[index] > 1 || ++started != std::min(batch, requests)) return;
+      result.prefill_seconds = seconds();
+      steady = made.front() + 8 < max_tokens;
     };
     llm.generate_batch(
         prompts,
         {.max_tokens = max_tokens, .temperature = temperature, .ignore_eos = true, .on_token = on_token});
-    result.decode_seconds = seconds() - result.prefill_seconds;
+    result.seconds = seconds();
     return result;
   }
 
@@ -74,6 +85,7 @@ struct bench_command {
     stagecraft::load_options& options = model.options;
     options.load_tokenizer = false;
     options.max_sequences = batch;
+    if (requests == 0) requests = batch;
     if (options.max_context == 0) options.max_context = prompt_tokens + max_tokens;
     stagecraft::require(options.max_context >= prompt_tokens + max_tokens,
                         "--max-context must hold the prompt and the output");
@@ -91,16 +103,17 @@ struct bench_command {
       return rate(timings[timings.size() / 2]);
     };
     const double prefill =
-        median([&](const timing& t) { return 1.0 * batch * prompt_tokens / t.prefill_seconds; });
+        median([&](const timing& t) { return 1.0 * std::min(batch, requests) * prompt_tokens / t.prefill_seconds; });
     const double decode = median([](const timing& t) { return t.decode_tokens / t.decode_seconds; });
     const double output = median(
-        [&](const timing& t) { return 1.0 * batch * max_tokens / (t.prefill_seconds + t.decode_seconds); });
+        [&](const timing& t) { return 1.0 * requests * max_tokens / t.seconds; });
     const stagecraft::model_info& info = llm.info();
     const json report{{"backend", info.backend},
                       {"dtype", name_of(info.type)},
                       {"prefill_tokens_per_s", prefill},
                       {"decode_tokens_per_s", decode},
-                      {"output_tokens_per_s", output}};
+                      {"output_tokens_per_s", output},
+{"total_tokens_per_s", output * (prompt_tokens + max_tokens) / max_tokens}};
     print(as_json ? report.dump() + '\n'
                   : fmt::format("{}, {}: prefill {:.0f} tokens/s, decode {:.1f} tokens/s\n", info.backend,
                                 name_of(info.type), prefill, decode));

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <cstddef>
+#include <exception>
 #include <fstream>
+#include <map>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -19,7 +22,7 @@ inline std::vector<std::string> read_prompts(const std::string& path) {
     ++number;
     if (line.find_first_not_of(" \t\r") == std::string::npos) continue;
     const auto entry = stagecraft::config::from_text(line, fmt::format("{}, line {}", path, number));
-    for (const char* key : {"max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop"}) {
+    for (const char* key : {"max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "n", "logprobs", "repetition_penalty", "frequency_penalty", "presence_penalty"}) {
       if (entry.has(key)) entry.reject(key, "none; the flags set it for all lines");
     }
     prompts.push_back(entry.get<std::string>("prompt"));
@@ -28,12 +31,23 @@ inline std::vector<std::string> read_prompts(const std::string& path) {
   return prompts;
 }
 
-inline void print_json(const stagecraft::generation& result) {
-  const json line{{"text", result.text},
-                  {"token_ids", result.token_ids},
-                  {"prompt_token_ids", result.prompt_token_ids},
-                  {"finish_reason", name_of(result.finish)}};
-  print(line.dump() + '\n');
+inline json json_of(const stagecraft::completion& sample) {
+  json object{{"text", sample.text}, {"token_ids", sample.token_ids}, {"finish_reason", name_of(sample.finish)}};
+  for (const stagecraft::scored_token& token : sample.logprobs) {
+    json top = json::array();
+    for (const auto& [id, logprob] : token.top) top.push_back({{"token_id", id}, {"logprob", logprob}});
+    object["logprobs"].push_back({{"logprob", token.logprob}, {"top", top}});
+  }
+  return object;
+}
+
+inline std::string json_line(const stagecraft::generation& result) {
+  json line = json_of(result);
+  line["prompt_token_ids"] = result.prompt_token_ids;
+  for (const stagecraft::completion& sample : result.samples) {
+    if (result.samples.size() > 1) line["samples"].push_back(json_of(sample));
+  }
+  return line.dump() + '\n';
 }
 
 struct generate_command {
@@ -62,6 +76,15 @@ struct generate_command {
     command.add_option("--min-p", options.min_p, "Drop tokens below this fraction of the best probability")
         ->capture_default_str();
     command.add_option("--seed", options.seed, "Makes sampling repeatable");
+    command.add_option("--repetition-penalty", options.repetition_penalty)->capture_default_str();
+    command.add_option("--frequency-penalty", options.frequency_penalty)->capture_default_str();
+    command.add_option("--presence-penalty", options.presence_penalty)->capture_default_str();
+    command.add_option("--stop", options.stop, "Ends the text where this appears; may be repeated");
+    command.add_option("--min-tokens", options.min_tokens, "Nothing ends the text before this many");
+    command.add_option("-n", options.n, "How many samples, or beams, to give; implies --json");
+    command.add_option("--beam-width", options.beam_width, "Search with this many beams");
+    command.add_option("--logprobs", options.logprobs, "Score each token, and list this many likeliest; implies --json");
+    command.add_option("--max-sequences", model.options.max_sequences, "The most that run together")->capture_default_str();
     command.add_flag("--ignore-eos", options.ignore_eos, "Go on past end tokens");
     command.add_flag("--json", as_json, "Print the text, the ids and the finish reason as JSON");
     model.add_running(command);
@@ -69,19 +92,30 @@ struct generate_command {
   }
 
   void run_one() {
-    if (as_json) return print_json(model.load().generate(prompt, options));
+    if (as_json || options.n > 1 || options.logprobs) return print(json_line(model.load().generate(prompt, options)));
     options.on_text = print;
     model.load().generate(prompt, options);
     print("\n");
   }
 
-  void run_file() const {
-    const std::vector<std::string> texts = read_prompts(prompts_file);
-    stagecraft::language_model llm = model.load();
-    std::vector<std::vector<stagecraft::token_id>> prompts;
-    prompts.reserve(texts.size());
-    for (const std::string& text : texts) prompts.push_back(llm.encode(text));
-    for (const stagecraft::generation& result : llm.generate_batch(prompts, options)) print_json(result);
+  /// Each line is printed as soon as those before it have been. A prompt that fails gets a line with its error.
+  void run_file() {
+    const std::vector<std::string> prompts = read_prompts(prompts_file);
+    std::map<std::size_t, std::string> early;
+    std::size_t printed = 0;
+    progress_bar bar;
+    bar.draw("generating", 0, prompts.size());
+    options.on_finish = [&](std::size_t index, const stagecraft::generation& result, const std::exception_ptr& failure) {
+      try {
+        if (failure) std::rethrow_exception(failure);
+        early[index] = json_line(result);
+      } catch (const stagecraft::error& problem) {
+        early[index] = json{{"error", problem.what()}}.dump() + '\n';
+      }
+      for (; early.contains(printed); ++printed) print(early.extract(printed).mapped());
+      bar.draw("generating", printed + early.size(), prompts.size());
+    };
+    model.load().generate_batch(prompts, options);
   }
 };
 

@@ -40,6 +40,7 @@ inline json describe(const stagecraft::model_outline& outline) {
           {"memory",
            {{"weight_bytes", info.memory.weight_bytes},
             {"arena_bytes", info.memory.arena_bytes},
+            {"other_bytes", info.memory.other_bytes},
             {"cache_bytes", info.memory.cache_bytes},
             {"cache_tokens", info.limits.pages * info.limits.page_tokens},
             {"total_bytes", info.memory.total()}}}};

@@ -3,39 +3,13 @@
 #include <CLI/CLI.hpp>
 #include <filesystem>
 #include <map>
-#include <nlohmann/json.hpp>
 #include <string>
 
+#include "shapes.hpp"
 #include "stagecraft/stagecraft.hpp"
 #include "terminal.hpp"
 
 namespace cli {
-
-using json = nlohmann::ordered_json;
-
-/// The configs of the shapes that speed is measured at.
-inline const std::map<std::string, json>& shapes() {
-  const auto shape = [](const char* family, int layers, int hidden, int heads, int kv_heads, int head_size,
-                        int mlp, int vocabulary, bool tied) {
-    return json{{"model_type", family},
-                {"num_hidden_layers", layers},
-                {"hidden_size", hidden},
-                {"num_attention_heads", heads},
-                {"num_key_value_heads", kv_heads},
-                {"head_dim", head_size},
-                {"intermediate_size", mlp},
-                {"vocab_size", vocabulary},
-                {"tie_word_embeddings", tied},
-                {"max_position_embeddings", 32768},
-                {"dtype", "bfloat16"}};
-  };
-  static const std::map<std::string, json> all{
-      {"smollm2-135m", shape("llama", 30, 576, 9, 3, 64, 1536, 49152, true)},
-      {"qwen3-0.6b", shape("qwen3", 28, 1024, 16, 8, 128, 3072, 151936, true)},
-      {"llama-3.2-1b", shape("llama", 16, 2048, 32, 8, 64, 8192, 128256, true)},
-      {"llama-3.1-8b", shape("llama", 32, 4096, 32, 8, 128, 14336, 128256, false)}};
-  return all;
-}
 
 /// The flags that say which model to use, and how to run it.
 class model_flags {
@@ -58,6 +32,9 @@ class model_flags {
                              "The GPU's number format; by default the checkpoint's");
     command.add_option("--max-context", options.max_context, "The most tokens of prompt and output together");
     command.add_option("--cache-tokens", options.cache_tokens, "The size of the KV cache");
+    command.add_option("--memory-limit", options.memory_limit, "For everything that the model takes, such as 20GiB")
+        ->transform(CLI::AsSizeValue(true));
+    command.add_option("--max-batch-tokens", options.max_batch_tokens, "The most tokens in one step")->capture_default_str();
   }
 
   void add_running(CLI::App& command) {
@@ -71,6 +48,7 @@ class model_flags {
     command.add_option("--device", options.device, "The GPU's index");
     command.add_option("--threads", options.threads, "By default one for each processor");
     command.add_flag("--eager", options.eager, "Launch kernels one by one, without CUDA graphs");
+    command.add_flag("!--no-prefix-cache", options.engine.prefix_caching, "Compute every prompt afresh");
   }
 
   [[nodiscard]] std::filesystem::path folder(stagecraft::hub_files files) const {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <iostream>
 #include <istream>
 #include <string>
@@ -38,21 +39,22 @@ inline std::string read_all(std::istream& input, std::string_view name) {
 /// Shows work that lasts: as a bar on a terminal, else as a line every few seconds.
 class progress_bar {
  public:
-  void operator()(const stagecraft::progress& state) {
+  void operator()(const stagecraft::progress& state) { draw(state.label, state.done_bytes, state.total_bytes, 1000000, " MB"); }
+
+  /// Counts are shown in multiples of `scale`. A `total` of 0 is unknown.
+  void draw(std::string_view label, std::uint64_t count, std::uint64_t total, std::uint64_t scale = 1, std::string_view unit = "") {
     const auto now = std::chrono::steady_clock::now();
-    if (state.label != label_) {
-      label_ = state.label;
+    if (label != label_) {
+      label_ = label;
       next_draw_ = now + std::chrono::milliseconds(300);
     }
-    const bool done = state.done_bytes == state.total_bytes && state.total_bytes > 0;
+    const bool done = count == total && total > 0;
     if (done ? !drawn_ : now < next_draw_) return;
     next_draw_ = now + std::chrono::milliseconds(terminal_ ? 100 : 5000);
     drawn_ = !done;
     constexpr std::size_t width = 30;
-    const std::size_t filled =
-        state.total_bytes == 0 ? 0 : std::min(width, state.done_bytes * width / state.total_bytes);
-    std::cerr << fmt::format("{} [{:<{}}] {} / {} MB{}", label_, std::string(filled, '#'), width,
-                             state.done_bytes / 1000000, state.total_bytes / 1000000,
+    const std::size_t filled = total == 0 ? 0 : std::min(width, count * width / total);
+    std::cerr << fmt::format("{} [{:<{}}] {} / {}{}{}", label_, std::string(filled, '#'), width, count / scale, total / scale, unit,
                              terminal_ && !done ? '\r' : '\n');
   }
 

@@ -86,10 +86,11 @@ TEST_P(Generation, SamplesFollowTheSoftmax) {
   const std::vector<float> logits = llm.logits(prompt);
   for (const float temperature : {0.7F, 3.0F}) {
     constexpr int draws = 10000;
-    std::vector<request> requests(draws, {prompt, 1});
-    for (int i = 0; i < draws; ++i) requests[i].sampling = {temperature, static_cast<std::uint64_t>(i)};
     std::vector<int> counts(logits.size());
-    for (const completion& done : generator::run(llm.engine(), requests)) ++counts[done.token_ids[0]];
+    for (std::uint64_t seed = 0; seed < draws; seed += 250) {
+      const generation drawn = llm.generate(prompt, {.max_tokens = 1, .temperature = temperature, .seed = seed, .n = 250});
+      for (const completion& sample : drawn.samples) ++counts[sample.token_ids[0]];
+    }
 
     double total = 0;
     for (const float logit : logits) total += std::exp(logit / temperature);
@@ -123,16 +124,17 @@ TEST_P(Generation, EachFilterAtItsTightestIsGreedy) {
 }
 
 TEST_P(Generation, ARequestIsUnchangedByItsNeighboursFilters) {
+  options.engine.background = false;
   language_model llm = load();
   const std::vector<token_id> prompt{17, 4};
-  const std::vector<request> requests{{prompt, 40, {0.8F, 42}},
-                                      {prompt, 10, {2, 1, 20, 0.9F}},
-                                      {prompt, 40, {}},
-                                      {prompt, 20, {3, 2, 0, 0.7F, 0.1F}},
-                                      {prompt, 40, {3, 3}}};
-  const std::vector<completion> together = generator::run(llm.engine(), requests);
-  for (std::size_t i = 0; i < requests.size(); ++i)
-    EXPECT_EQ(together[i].token_ids, generator::run(llm.engine(), {&requests[i], 1})[0].token_ids) << i;
+  const std::vector<generate_options> settings{
+      {40, 0.8F, 0, 1, 0, 42}, {10, 2, 20, 0.9F, 0, 1}, {40}, {20, 3, 0, 0.7F, 0.1F, 2}, {40, 3, 0, 1, 0, 3}};
+  std::vector<request_handle> together;
+  together.reserve(settings.size());
+  for (const generate_options& one : settings) together.push_back(llm.submit(prompt, one));
+  for (request_handle& one : together) one.get();
+  for (std::size_t i = 0; i < settings.size(); ++i)
+    EXPECT_EQ(together[i].get().token_ids, llm.generate(prompt, settings[i]).token_ids) << i;
 }
 
 TEST_P(Generation, TinyTemperaturesAreGreedy) {
@@ -158,8 +160,8 @@ TEST_P(Generation, BadRequestsAndThrowingCallbacksLeaveTheModelUsable) {
   EXPECT_THAT(([&] { llm.generate_batch(std::vector<std::vector<token_id>>{{1}, {}}); }),
               fails_with("prompt 2 of 2", "empty"));
   EXPECT_THAT([&] { llm.score("a"); }, fails_with("at least 2"));
-  EXPECT_THAT([&] { llm.generate("abc", {.on_token = [&](auto, auto) { llm.generate("x"); }}); },
-              fails_with("callback"));
+  EXPECT_THAT([&] { llm.generate("abc", {.processor = [&](auto, auto) { llm.generate("x"); }}); },
+              fails_with("processor"));
   EXPECT_THROW(llm.generate("abc", {.on_token = [](auto, auto) { throw std::domain_error("mine"); }}),
                std::domain_error);
   EXPECT_EQ(llm.generate("abc").token_ids, before.token_ids);

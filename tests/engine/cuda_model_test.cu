@@ -26,7 +26,7 @@ class Cuda : public testing::Test {
   /// Prefill, then decode, at the far end of the cache.
   std::vector<float> logits(language_model llm) const {
     int step = 0;
-    return stepwise_logits(llm.engine(), {ids}, [&] { return step++ < 3 ? 77 : 1; })[0];
+    return stepwise_logits(*std::move(llm).take_model(), {ids}, [&] { return step++ < 3 ? 77 : 1; })[0];
   }
 
   std::filesystem::path folder = fixture_folder("llama");

@@ -59,7 +59,7 @@ class Family : public testing::TestWithParam<std::tuple<std::string, std::string
 TEST_P(Family, PrefillMatchesTransformers) { expect_reference_logits(load_fixture().logits(ids)); }
 
 TEST_P(Family, DecodeMatchesTransformers) {
-  expect_reference_logits(stepwise_logits(load_fixture().engine(), {ids}, [] { return 1; })[0]);
+  expect_reference_logits(stepwise_logits(*load_fixture().take_model(), {ids}, [] { return 1; })[0]);
 }
 
 TEST_P(Family, ScoresMatchTransformers) {
@@ -92,28 +92,28 @@ TEST_P(Family, BitsDependOnNeitherBatchNorChunksNorFusionNorGraphs) {
   const int width = llm.info().vocab_size;
   const std::vector<float> alone = llm.logits(ids);
   std::mt19937 random(width);
-  const auto expect_same = [&](language_model& runner, int sequences, int longest_chunk) {
+  const auto expect_same = [&](model& runner, int sequences, int longest_chunk) {
     std::vector<std::vector<token_id>> batch;
     batch.reserve(sequences);
     for (int i = 0; i < sequences; ++i) batch.emplace_back(ids.begin(), ids.end() - (std::ptrdiff_t{i} * 23));
-    for (const auto& got : stepwise_logits(runner.engine(), batch,
+    for (const auto& got : stepwise_logits(runner, batch,
                                            [&] { return 1 + static_cast<int>(random() % longest_chunk); })) {
       EXPECT_TRUE(same_bits(got, std::span(alone).first(got.size()), width))
           << sequences << " x " << longest_chunk;
     }
   };
-  expect_same(llm, 12, 1);
-  expect_same(llm, 2, 4);
-  expect_same(llm, 3, 80);
+  const std::unique_ptr<model> fused = std::move(llm).take_model();
+  expect_same(*fused, 12, 1);
+  expect_same(*fused, 2, 4);
+  expect_same(*fused, 3, 80);
   options.fuse = false;
-  language_model unfused = load_fixture();
-  expect_same(unfused, 1, 1);
-  expect_same(unfused, 2, 100);
+  const std::unique_ptr<model> unfused = load_fixture().take_model();
+  expect_same(*unfused, 1, 1);
+  expect_same(*unfused, 2, 100);
   options.fuse = true;
   options.eager = true;
   options.threads = 3;
-  language_model eager = load_fixture();
-  expect_same(eager, 2, 1);
+  expect_same(*load_fixture().take_model(), 2, 1);
 }
 
 INSTANTIATE_TEST_SUITE_P(All, Family,
@@ -182,7 +182,7 @@ TEST_P(Twins, TheGpuAgreesOnRandomShapes) {
         << row;
   }
   for (const auto& got :
-       stepwise_logits(gpu.engine(), std::vector(pick({1, 8, 5, 11}), ids), [] { return 1; })) {
+       stepwise_logits(*std::move(gpu).take_model(), std::vector(pick({1, 8, 5, 11}), ids), [] { return 1; })) {
     EXPECT_TRUE(same_bits(got, prefill, width));
   }
 }

@@ -32,8 +32,7 @@ inline std::vector<std::vector<float>> stepwise_logits(model& runner,
     }
     if (chunks.empty()) return logits;
     runner.submit(chunks);
-    runner.wait();
-    const std::vector<float> rows = runner.logits();
+    const std::vector<float> rows = runner.logits(0, static_cast<int>(runner.wait().size()));
     auto row = rows.begin();
     for (std::size_t i = 0; i < chunks.size(); ++i) {
       const auto end = row + (std::ptrdiff_t{chunks[i].outputs} * info.vocab_size);

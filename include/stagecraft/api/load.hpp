@@ -98,7 +98,7 @@ inline language_model load_folder(const std::vector<family_entry>& families,
                                  return tokenizer::from_folder(folder);
                                });
   std::unique_ptr<model> runner = load_model(family, file, *checkpoint, options);
-  return {std::move(runner), vocabulary.get(), std::move(end_tokens)};
+  return {std::move(runner), vocabulary.get(), std::move(end_tokens), options.engine};
 }
 
 template <class... Families>
@@ -127,7 +127,7 @@ language_model load_weights(const config& file, const tensor_source& source,
                             const load_options& options = {}) {
   const auto family =
       detail::find_family(file, entries_for<Backends...>(typename as_family_list<Families>::type{}));
-  return {detail::load_model(family, file, source, options), std::nullopt, file.token_ids("eos_token_id")};
+  return {detail::load_model(family, file, source, options), std::nullopt, file.token_ids("eos_token_id"), options.engine};
 }
 
 /// The stages, kernels and memory that a config gives.

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <cmath>
+#include <cstdint>
+
 #include "stagecraft/core/element_type.hpp"
 #include "stagecraft/core/host_device.hpp"
 #include "stagecraft/core/sampling.hpp"
@@ -13,17 +16,31 @@ inline constexpr token_id no_token = -1;
 /// host can queue a step without waiting for the last.
 STAGECRAFT_HOST_DEVICE constexpr token_id sampled_at(int row) { return -1 - row; }
 
+/// The longest list of likeliest tokens that an output can have.
+inline constexpr int most_top_logprobs = 64;
+
 /// A token whose successor is predicted.
 struct output_request {
   sampling_settings sampling;
   int token = 0;               ///< Its index in the batch.
-  token_id target = no_token;  ///< A successor whose log-probability is wanted.
+  token_id target = no_token;  ///< A successor to score instead of the drawn one.
+  int logprobs = -1;           ///< From 0 up, the successor is scored, and this many likeliest are listed.
 };
 
 struct output_result {
   token_id token = no_token;  ///< `no_token` if a logit was NaN or none was above minus infinity.
-  float target_logprob = 0;
+  float logprob = 0;
 };
+
+/// `no_token` comes with minus infinity.
+struct token_logprob {
+  token_id token = no_token;
+  float logprob = -INFINITY;
+
+  friend bool operator==(const token_logprob&, const token_logprob&) = default;
+};
+
+struct logit_rules;
 
 /// The most that one step, and the cache, may hold.
 struct batch_limits {
@@ -32,6 +49,9 @@ struct batch_limits {
   int outputs = 0;
   int pages = 0;
   int page_tokens = 0;
+  int shared_pages = 0;  ///< How many more entries than `pages` a step's page tables may have together.
+
+  [[nodiscard]] int table_entries() const { return pages + shared_pages; }
 };
 
 /// What the host knows of a batch, and picks kernels and grids by.
@@ -41,8 +61,9 @@ struct batch_shape {
   int outputs = 0;
   int longest_chunk = 0;    ///< The most new tokens of one sequence.
   int longest_context = 0;  ///< A hint for dividing work; results do not depend on it.
-  bool has_targets = false;
+  bool has_logprobs = false;
   bool has_filters = false;  ///< Whether any output has top-k, top-p or min-p.
+  bool has_rules = false;
 
   [[nodiscard]] int rows_of(const tensor& values) const {
     return values.rows == row_kind::tokens ? tokens : outputs;
@@ -50,7 +71,7 @@ struct batch_shape {
 };
 
 /// A ragged batch: runs of new tokens from several sequences, end to end. The arrays are in the back end's
-/// memory, and all but the last two stay unchanged through a step.
+/// memory, and all but the last three stay unchanged through a step.
 struct batch_view : batch_shape {
   const output_request* requests = nullptr;  ///< [outputs]
   const token_id* ids = nullptr;             ///< [tokens]
@@ -62,14 +83,25 @@ struct batch_view : batch_shape {
   /// [sequences]: how long each will grow, for rotary scaling that depends on length. Null or 0 means as
   /// long as it is now.
   const int* planned_lengths = nullptr;
+  /// [outputs], if `has_rules`. Of their `prompt` and `output` only the sizes are set; see `past_token`.
+  const logit_rules* rules = nullptr;
+  const token_id* history = nullptr;  ///< [page][page_tokens]: the tokens whose keys the cache holds.
+  int page_tokens = 0;
   token_id* sampled = nullptr;       ///< Read at the start of a step, and rewritten at its end.
   output_result* results = nullptr;  ///< [outputs], readable by the host
+  token_logprob* top = nullptr;      ///< [outputs][most_top_logprobs], likewise
 
   [[nodiscard]] STAGECRAFT_HOST_DEVICE token_id id(int token) const {
     return ids[token] >= 0 ? ids[token] : sampled[sampled_at(ids[token])];
   }
   [[nodiscard]] STAGECRAFT_HOST_DEVICE const int* pages_of(int sequence) const {
     return pages + first_page[sequence];
+  }
+
+  /// A token of the sequence that an output belongs to, up to the output's own.
+  [[nodiscard]] STAGECRAFT_HOST_DEVICE token_id past_token(int output, int position) const {
+    const std::int64_t page = pages_of(sequence_of[requests[output].token])[position / page_tokens];
+    return history[(page * page_tokens) + (position % page_tokens)];
   }
 
   [[nodiscard]] STAGECRAFT_HOST_DEVICE int planned_length(int sequence) const {

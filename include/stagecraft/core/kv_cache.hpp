@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "stagecraft/core/host_device.hpp"
@@ -35,6 +36,14 @@ struct kv_cache_view {
     const std::int64_t page = pages[position / page_tokens];
     return ((((page * kv_heads) + kv_head) * page_tokens) + (position % page_tokens)) * head_size;
   }
+};
+
+/// A part of the cache's memory with the same number of bytes for every page.
+struct page_run {
+  std::size_t offset = 0;
+  std::size_t page_bytes = 0;
+
+  [[nodiscard]] STAGECRAFT_HOST_DEVICE std::size_t start_of(int page) const { return offset + (page * page_bytes); }
 };
 
 }  // namespace stagecraft

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 #include <tuple>
 
 #include "stagecraft/core/tensor.hpp"
@@ -52,6 +53,7 @@ struct fusion_rules {
 template <fixed_string Name, role Role, class Output, class... Inputs>
 struct model_op : operation<Name, reads<Inputs...>, writes<Output>> {
   static constexpr role fusion_role = Role;
+  static constexpr std::string_view output_name = Output::name.view();
 
   static auto inputs(const auto& state) { return std::tuple(state.get(key_name<Inputs::name>{})...); }
   static void set_output(auto& state, typename Output::type value) {

@@ -2,10 +2,12 @@
 
 #include <cstddef>
 #include <functional>
+#include <limits>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "stagecraft/core/kv_cache.hpp"
 #include "stagecraft/core/profiler.hpp"
 #include "stagecraft/core/tensor.hpp"
 
@@ -21,6 +23,15 @@ struct lowered_group {
 
 using lowered_stage = std::vector<lowered_group>;
 
+/// A key whose tensor a plan stores.
+struct stored_key {
+  std::string_view name;
+  std::string_view op;  ///< Its writer.
+  int layer = -1;       ///< Counts the rounds of the outermost repeats; -1 outside them.
+  tensor values;
+  std::size_t launches = 0;  ///< How many have run when it is written.
+};
+
 /// One regime's flat list of launches.
 template <class Backend>
 struct plan {
@@ -34,6 +45,10 @@ struct plan {
   std::vector<bound_kernel> launches;
   std::vector<lowered_stage> stages;  ///< Names the launches, in order.
   std::vector<std::size_t> offsets;   ///< Of each buffer in the arena.
+  std::vector<stored_key> keys;
+  std::vector<page_run> pools;  ///< The whole cache. The first is `batch_view::history`.
+  /// The first planned length whose keys differ from those of shorter sequences.
+  int special_length = std::numeric_limits<int>::max();
   tensor logits;
 
   /// With a profiler, each stage and each group gets a range.

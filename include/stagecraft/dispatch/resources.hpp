@@ -18,8 +18,12 @@ struct memory_need {
   std::size_t weight_bytes = 0;  ///< With constant tables and counters.
   std::size_t arena_bytes = 0;
   std::size_t cache_bytes = 0;
+  std::size_t other_bytes = 0;  ///< What lies outside the model's block: batches, graphs and loading buffers.
 
-  [[nodiscard]] std::size_t total() const { return weight_bytes + arena_bytes + cache_bytes; }
+  [[nodiscard]] std::size_t block_bytes() const { return weight_bytes + arena_bytes + cache_bytes; }
+  [[nodiscard]] std::size_t total() const { return block_bytes() + other_bytes; }
+
+  friend bool operator==(const memory_need&, const memory_need&) = default;
 };
 
 /// A model's one block of memory: weights, then the arena, then the KV cache. Every plan is made twice. The
@@ -33,7 +37,7 @@ class resources {
   [[nodiscard]] const memory_need& need() const { return need_; }
   [[nodiscard]] bool placed() const { return base_ != nullptr; }
 
-  /// Takes a block of `need().total()` bytes, whose weight part the back end must zero before it loads.
+  /// Takes a block of `need().block_bytes()` bytes, whose weight part the back end must zero before it loads.
   void place(void* block) { base_ = static_cast<std::byte*>(block); }
 
   /// Equal requests share one copy.

@@ -7,24 +7,24 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
-#include <map>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
-#include <tuple>
 #include <utility>
 #include <vector>
 
 #include "stagecraft/dispatch/nvtx_profiler.cuh"
 #include "stagecraft/engine/lowered_model.hpp"
 #include "stagecraft/engine/packed_batch.hpp"
+#include "stagecraft/engine/step_graphs.cuh"
+#include "stagecraft/engine/tracer.hpp"
 #include "stagecraft/kernels/cuda/transfer.cuh"
 
 namespace stagecraft {
 
 /// Runs a model's plans on one stream of one GPU. Two steps can be queued, so the host prepares the next
-/// while the GPU works; a step of a few decoding sequences is one graph launch.
+/// while the GPU works; a step of decoding sequences is one graph launch.
 template <class Backend>
 class cuda_model final : public model {
  public:
@@ -39,35 +39,46 @@ class cuda_model final : public model {
         nvtx_(nvtx_profiler::from_environment()),
         ranges_(options.ranges != nullptr ? options.ranges : nvtx_.get()),
         eager_(options.eager || ranges_ != nullptr),
-        lowered_(definition, describe(definition, source, options), options, free_bytes(options)),
+        lowered_(lower(definition, source, options)),
         info_(lowered_.info()) {
     info_.queue_depth = depth;
     const weight_loader loader(source, definition.names);
     lowered_.check(loader);
     const allocator memory = stream_ordered(options.memory);
-    memory_ = allocate(memory, info_.memory.total());
+    memory_ = allocate(memory, info_.memory.block_bytes());
     cuda_kernels::check(cudaMemsetAsync(memory_.get(), 0, info_.memory.weight_bytes, stream_),
                         "clearing memory");
     lowered_.place(memory_.get());
 
-    const std::size_t block_bytes =
-        round_up<std::size_t>(batch_packer::most_bytes(info_.limits), fetch_threads * sizeof(uint4));
-    const std::size_t slot_bytes =
-        block_bytes + round_up(sizeof(output_result) * info_.limits.outputs, buffer_alignment);
-    const std::size_t staging_bytes =
-        weight_loader::piece_bytes *
-        weight_loader::threads_for(info_.memory.weight_bytes, thread_count(options));
+    const std::size_t block_bytes = batch_bytes(info_.limits, info_.vocab_size);
+    const std::size_t result_bytes = sizeof(output_result) * info_.limits.outputs;
+    const std::size_t slot_bytes = block_bytes + round_up(result_bytes + (sizeof(token_logprob) * most_top_logprobs * info_.limits.outputs), buffer_alignment);
+    const std::size_t staging_bytes = staging_bytes_for(info_.memory.weight_bytes, options);
     // Freeing pinned memory waits for the whole device, so the staging buffers stay until the model goes.
     pinned_ = cuda_kernels::allocate_pinned((depth * slot_bytes) + staging_bytes);
     for (int i = 0; i < depth; ++i) {
       std::byte* start = pinned_.get() + (i * slot_bytes);
       slots_.at(i) = {start, reinterpret_cast<output_result*>(start + block_bytes),
-                      cuda_kernels::make_event()};
+ reinterpret_cast<token_logprob*>(start + block_bytes + result_bytes),                      cuda_kernels::make_event()};
     }
     batch_ = allocate(memory, block_bytes);
     sampled_ = allocate(memory, sizeof(token_id) * info_.limits.outputs);
+    const std::size_t pool_bytes = sizeof(page_run) * lowered_.pools().size();
+    pools_ = allocate(memory, pool_bytes);
+    cuda_kernels::check(cudaMemcpyAsync(pools_.get(), lowered_.pools().data(), pool_bytes, cudaMemcpyHostToDevice, stream_), "copying a table");
     load_weights(loader, pinned_.get() + (depth * slot_bytes), allocate(memory, staging_bytes), staging_bytes,
                  options);
+  }
+
+  /// Sizes a model for the current device.
+  static lowered_model<Backend> lower(const model_definition<Backend>& definition, const tensor_source& source,
+                                      const load_options& options) {
+    const auto other_bytes = [vocabulary = definition.vocab_size, options](const batch_limits& limits, std::size_t weight_bytes, std::size_t launches) {
+      // The driver's pool grows in steps of this size.
+      constexpr std::size_t pool_step = std::size_t{32} << 20U;
+      return pool_step + batch_bytes(limits, vocabulary) + staging_bytes_for(weight_bytes, options) + (options.eager ? 0 : step_graphs::most_bytes(launches));
+    };
+    return {definition, describe(definition, source, options), options, free_bytes(options), other_bytes};
   }
 
   ~cuda_model() override { while_dying_.emplace(device_); }
@@ -79,13 +90,16 @@ class cuda_model final : public model {
     const cuda_kernels::device_scope scope(device_);
     const int index = (oldest_ + queued_) % depth;
     slot& current = slots_.at(index);
-    newest_ = packer_.pack(chunks, info_, current.block);
+    newest_ = packer_.measure(chunks, info_);
     current.outputs = newest_.outputs;
-    const regime kind = regime::of(newest_, lowered_.memory().device());
-    if (!eager_ && kind.few_tokens && kind.one_token_each && !newest_.has_targets) {
-      cuda_kernels::check(cudaGraphLaunch(graph_for(newest_, index), stream_), "launching a step");
+    const bool decodes = !eager_ && regime::of(newest_, lowered_.memory().device()).one_token_each;
+    if (decodes) newest_ = step_graphs::shape_for(newest_, info_.limits, info_.max_context);
+    packer_.pack(chunks, newest_, info_, current.block, static_cast<const std::byte*>(batch_.get()));
+    const auto enqueue = [&](cuda_kernels::launcher& queue) { lowered_.plan_for(newest_).run(begin(newest_, current, queue), ranges_); };
+    if (cudaGraphExec_t graph = decodes ? graphs_.find(newest_, index, capturing_.stream(), [&] { enqueue(capturing_); }) : nullptr) {
+      cuda_kernels::check(cudaGraphLaunch(graph, stream_), "launching a step");
     } else {
-      enqueue(newest_, current, direct_);
+      enqueue(direct_);
     }
     cuda_kernels::check(cudaEventRecord(current.finished.get(), stream_), "launching a step");
     ++queued_;
@@ -99,14 +113,38 @@ class cuda_model final : public model {
     return {oldest.results, oldest.results + oldest.outputs};
   }
 
-  std::vector<float> logits() override {
-    const cuda_kernels::device_scope scope(device_);
-    std::vector<float> all(static_cast<std::size_t>(newest_.outputs) * info_.vocab_size);
-    cuda_kernels::check(cudaMemcpyAsync(all.data(), lowered_.plan_for(newest_).logits.data,
-                                        all.size() * sizeof(float), cudaMemcpyDeviceToHost, stream_),
-                        "copying logits");
-    cuda_kernels::check(cudaStreamSynchronize(stream_), "running a step");
+  [[nodiscard]] const token_logprob* top(int output) const override {
+    return slots_.at((oldest_ + depth - 1) % depth).top + (std::ptrdiff_t{output} * most_top_logprobs);
+  }
+
+  std::vector<float> logits(int first, int count) override {
+    require_outputs(first, count, newest_);
+    std::vector<float> all(static_cast<std::size_t>(count) * info_.vocab_size);
+    read(all.data(), lowered_.plan_for(newest_).logits.template row<float>(first), all.size() * sizeof(float));
     return all;
+  }
+
+  void copy_page(int from, int to) override {
+    require_page(from, info_);
+    require_page(to, info_);
+    const cuda_kernels::device_scope scope(device_);
+    direct_.break_chain();
+    direct_.launch(cuda_kernels::copy_page_kernel<1024>, {dim3(lowered_.pools().size()), 1024},
+                   static_cast<const page_run*>(pools_.get()), lowered_.cache(), from, to);
+  }
+
+  std::vector<tapped_key> trace(const chunk& part, std::span<const tap> taps) override {
+    require(queued_ == 0, "trace: a step is queued");
+    const cuda_kernels::device_scope scope(device_);
+    newest_ = {};
+    return trace_chunk<Backend>(
+        lowered_, part, taps,
+        [&](const chunk& piece) {
+          const batch_shape shape = packer_.measure({&piece, 1}, info_);
+          packer_.pack({&piece, 1}, shape, info_, slots_[0].block, static_cast<const std::byte*>(batch_.get()));
+          return begin(shape, slots_[0], direct_);
+        },
+        [&](void* target, const void* source, std::size_t bytes) { read(target, source, bytes); });
   }
 
  private:
@@ -117,6 +155,7 @@ class cuda_model final : public model {
   struct slot {
     std::byte* block = nullptr;
     output_result* results = nullptr;
+    token_logprob* top = nullptr;
     cuda_kernels::owned_event finished;
     int outputs = 0;
   };
@@ -143,9 +182,9 @@ class cuda_model final : public model {
     }
   };
 
-  [[nodiscard]] target describe(const model_definition<Backend>& definition, const tensor_source& source,
-                                const load_options& options) const {
-    target device = gpu_layout::describe(options.type.value_or(element_type::bf16), direct_.shared_bytes());
+  static target describe(const model_definition<Backend>& definition, const tensor_source& source,
+                         const load_options& options) {
+    target device = gpu_layout::describe(options.type.value_or(element_type::bf16), cuda_kernels::launcher(nullptr).shared_bytes());
     device.fuse = options.fuse;
     if (!options.type) {
       const weight_loader loader(source, definition.names);
@@ -158,6 +197,15 @@ class cuda_model final : public model {
       }
     }
     return device;
+  }
+
+  /// With a vector for every thread that fetches it.
+  static std::size_t batch_bytes(const batch_limits& limits, int vocabulary) {
+    return round_up<std::size_t>(batch_packer::most_bytes(limits, vocabulary), fetch_threads * sizeof(uint4));
+  }
+
+  static std::size_t staging_bytes_for(std::size_t weight_bytes, const load_options& options) {
+    return weight_loader::piece_bytes * weight_loader::threads_for(weight_bytes, thread_count(options));
   }
 
   static std::size_t free_bytes(const load_options& options) {
@@ -208,29 +256,30 @@ class cuda_model final : public model {
     cuda_kernels::check(cudaStreamSynchronize(stream_), "loading weights");
   }
 
-  void enqueue(const batch_shape& shape, const slot& from, cuda_kernels::launcher& queue) const {
-    // Kernels read the batch and the cache before they wait, so neither may still be changing.
-    queue.break_chain();
-    queue.launch(cuda_kernels::fetch_batch_kernel<fetch_threads>, {dim3(1), fetch_threads},
-                 reinterpret_cast<const uint4*>(from.block), static_cast<uint4*>(batch_.get()));
-    queue.break_chain();
-    cuda_kernels::step step{batch_packer::view(shape, static_cast<const std::byte*>(batch_.get())), &queue};
-    step.batch.sampled = static_cast<token_id*>(sampled_.get());
-    step.batch.results = from.results;
-    lowered_.plan_for(shape).run(step, ranges_);
+  void read(void* target, const void* source, std::size_t bytes) const {
+    const cuda_kernels::device_scope scope(device_);
+    cuda_kernels::check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToHost, stream_), "copying results");
+    cuda_kernels::check(cudaStreamSynchronize(stream_), "running a step");
   }
 
-  /// Graphs are captured on first use. Contexts share one within a factor of four.
-  cudaGraphExec_t graph_for(batch_shape shape, int index) {
-    std::int64_t context = gpu_layout::shortest_segment;
-    while (context < shape.longest_context) context *= 4;
-    shape.longest_context = static_cast<int>(std::min<std::int64_t>(context, info_.max_context));
-    cuda_kernels::owned_graph& graph =
-        graphs_[{shape.sequences, shape.longest_context, shape.has_filters, index}];
-    if (!graph)
-      graph =
-          cuda_kernels::capture(capturing_.stream(), [&] { enqueue(shape, slots_.at(index), capturing_); });
-    return graph.get();
+  /// Launches the copy of a slot's batch, and gives the step that reads it.
+  cuda_kernels::step begin(const batch_shape& shape, const slot& from, cuda_kernels::launcher& queue) {
+    cuda_kernels::batch_transfer transfer{reinterpret_cast<const uint4*>(from.block), static_cast<uint4*>(batch_.get()),
+                                          batch_packer::view(shape, from.block), batch_packer::cells(shape, from.block), lowered_.history()};
+    transfer.batch.sampled = static_cast<token_id*>(sampled_.get());
+    // A token takes at least 16 bytes, so each has a thread.
+    const std::size_t blocks = ceil_div<std::size_t>(batch_packer::fixed_bytes(shape), fetch_threads * sizeof(uint4));
+    // Kernels read the batch and the cache before they wait, so neither may still be changing.
+    queue.break_chain();
+    queue.launch(cuda_kernels::fetch_batch_kernel<fetch_threads>, {dim3(blocks), fetch_threads}, transfer);
+    queue.break_chain();
+    cuda_kernels::step step{batch_packer::view(shape, static_cast<const std::byte*>(batch_.get())), &queue};
+    step.batch.history = transfer.history;
+    step.batch.page_tokens = info_.limits.page_tokens;
+    step.batch.sampled = transfer.batch.sampled;
+    step.batch.results = from.results;
+    step.batch.top = from.top;
+    return step;
   }
 
   std::optional<cuda_kernels::device_scope> while_dying_;  ///< First, so that it outlasts the handles.
@@ -247,10 +296,11 @@ class cuda_model final : public model {
   // Freeing a device buffer waits for the stream, so what the stream uses is declared before them.
   cuda_kernels::pinned_memory pinned_;
   std::array<slot, depth> slots_;
-  std::map<std::tuple<int, int, bool, int>, cuda_kernels::owned_graph> graphs_;
+  step_graphs graphs_;
   buffer memory_;
   buffer batch_;
   buffer sampled_;
+  buffer pools_;
   batch_packer packer_;
   batch_shape newest_;
   int oldest_ = 0;
@@ -268,6 +318,12 @@ inline std::string find_problem(cuda /*backend*/, const load_options& options) {
   return major >= 8
              ? ""
              : fmt::format("GPU {} has compute capability {}; 8.0 is the least", options.device, major);
+}
+
+template <std::derived_from<cuda> Backend>
+model_info measure_model(const model_definition<Backend>& definition, const tensor_source& source, const load_options& options) {
+  const cuda_kernels::device_scope scope(options.device);
+  return cuda_model<Backend>::lower(definition, source, options).info();
 }
 
 template <std::derived_from<cuda> Backend>

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "stagecraft/core/buffer.hpp"
 #include "stagecraft/core/element_type.hpp"
@@ -13,15 +15,25 @@ namespace stagecraft {
 
 enum class backend_choice : std::uint8_t { automatic, native, cpu, cuda };
 
+struct engine_options {
+  bool prefix_caching = true;
+  int max_requests = 65536;  ///< Waiting or running, counting each sample. `submit` refuses more.
+  /// Whether the first request starts a thread that runs the steps. Without one, `step` and whoever waits for
+  /// a result run them.
+  bool background = true;
+};
+
 /// How a model is loaded. A size of 0 leaves it to the library.
 struct load_options {
   backend_choice backend = backend_choice::automatic;  ///< The GPU if one is built and usable.
   std::optional<element_type> type = {};  ///< On the GPU. By default the checkpoint's, and bf16 for fp32.
 
-  int max_context = 0;   ///< Prompt and output together. By default the model's, or what the cache holds.
-  int cache_tokens = 0;  ///< By default what the other limits can use, within half of the free memory.
-  int max_sequences = 64;
-  int max_batch_tokens = 2048;
+  int max_context = 0;  ///< Prompt and output together. By default the model's, or what the cache holds.
+  /// By default one whole context or 512 tokens for each sequence, within half of the free memory. With a
+  /// `memory_limit`, as much as fits and the other limits can use.
+  int cache_tokens = 0;
+  int max_sequences = 256;      ///< That run in one step.
+  int max_batch_tokens = 2048;  ///< That run in one step.
 
   int device = 0;
   void* stream = nullptr;  ///< A `cudaStream_t` that outlives the model. By default it makes its own.
@@ -34,6 +46,11 @@ struct load_options {
   std::string adapter = {};  ///< The folder of a PEFT LoRA adapter to merge into the weights.
   observer events = {};
   profiler* ranges = nullptr;  ///< Gets a range for each stage and group, and implies `eager`.
+
+  std::size_t memory_limit = 0;  ///< In bytes, for all that `memory_need` counts.
+  engine_options engine = {};
+  /// Keys that fusion must not hide. `forward` names the few that it cannot reach otherwise.
+  std::vector<std::string> taps = {};
 };
 
 }  // namespace stagecraft

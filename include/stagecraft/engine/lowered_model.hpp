@@ -5,7 +5,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include "stagecraft/checkpoint/weight_loader.hpp"
 #include "stagecraft/dispatch/host.hpp"
@@ -35,32 +38,41 @@ class lowered_model {
  public:
   static constexpr int page_tokens = 64;
 
-  /// Sizes everything to fit `available_bytes`, or throws. Allocates nothing.
-  lowered_model(const model_definition<Backend>& definition, const target& device,
-                const load_options& options, std::size_t available_bytes)
-      : lower_(definition.lower), memory_(device, first_limits(definition, options)) {
+  /// What the back end needs beside the block, given the limits, the weights' bytes and a step's launches.
+  using overhead = std::function<std::size_t(const batch_limits&, std::size_t, std::size_t)>;
+
+  /// Sizes everything to fit `available_bytes` and the options' limit, or throws. Allocates nothing.
+  lowered_model(const model_definition<Backend>& definition, const target& device, const load_options& options,
+                std::size_t available_bytes, overhead other_bytes = {})
+      : lower_(definition.lower),
+        other_bytes_(std::move(other_bytes)),
+        taps_(options.taps),
+        memory_(device, first_limits(definition, options)) {
     lower_all();
-    const int wanted_context = options.max_context > 0 ? options.max_context : definition.max_positions;
-    if (options.cache_tokens == 0) shrink_cache(available_bytes, options.max_context);
-    const memory_need& need = memory_.need();
+    const bool limited = options.memory_limit > 0 && options.memory_limit <= available_bytes;
+    const std::size_t room = limited ? options.memory_limit : available_bytes;
+    const int wanted_context = context_of(definition, options);
+    if (options.cache_tokens == 0) shrink_cache(room, limited, options, wanted_context);
+    const memory_need need = measure();
     constexpr double mib = 1 << 20;
-    require(need.total() <= available_bytes,
-            "not enough memory: the model needs {:.0f} MiB ({:.0f} of weights, {:.0f} of activations, {:.0f} "
-            "for a cache of {} tokens) and {:.0f} MiB are free",
+    require(need.total() <= room,
+            "not enough memory: the model needs {:.0f} MiB ({:.0f} of weights, {:.0f} of activations and buffers, "
+            "{:.0f} for a cache of {} tokens) and {:.0f} MiB {}",
             static_cast<double>(need.total()) / mib, static_cast<double>(need.weight_bytes) / mib,
-            static_cast<double>(need.arena_bytes) / mib, static_cast<double>(need.cache_bytes) / mib,
-            cache_tokens(), static_cast<double>(available_bytes) / mib);
+            static_cast<double>(need.arena_bytes + need.other_bytes) / mib, static_cast<double>(need.cache_bytes) / mib,
+            cache_tokens(), static_cast<double>(room) / mib, limited ? "is the memory_limit" : "are free");
     if (options.cache_tokens == 0 && cache_tokens() < wanted_context) {
-      options.events.warn(fmt::format("free memory limits the context to {} of the model's {} tokens",
-                                      cache_tokens(), wanted_context));
+      options.events.warn(fmt::format("{} limits the context to {} of the model's {} tokens",
+                                      limited ? "memory_limit" : "free memory", cache_tokens(), wanted_context));
     }
-    info_ = {definition.family,
-             Backend::name,
-             device.type,
-             definition.vocab_size,
-             std::min(wanted_context, cache_tokens()),
-             memory_.limits(),
-             need};
+    info_ = {.family = definition.family,
+             .backend = Backend::name,
+             .type = device.type,
+             .vocab_size = definition.vocab_size,
+             .max_context = std::min(wanted_context, cache_tokens()),
+             .limits = memory_.limits(),
+             .memory = need,
+             .special_length = plan_of({}).special_length};
   }
 
   [[nodiscard]] const model_info& info() const { return info_; }
@@ -75,10 +87,31 @@ class lowered_model {
     for (const auto& [request, view] : memory_.weights_to_load()) loader.check(request);
   }
 
-  /// Binds the plans to a block of `info().memory.total()` bytes.
+  /// Binds the plans to a block of `info().memory.block_bytes()` bytes.
   void place(void* block) {
     memory_.place(block);
     lower_all();
+  }
+
+  [[nodiscard]] std::byte* cache() { return static_cast<std::byte*>(memory_.cache(0)); }
+  [[nodiscard]] token_id* history() { return static_cast<token_id*>(memory_.cache(0)); }
+  [[nodiscard]] const std::vector<page_run>& pools() const { return plan_of({}).pools; }
+
+  /// A plan for any batch that also stores `keys`, and the most tokens that the arena then has room for.
+  std::pair<plan<Backend>, int> plan_with(std::vector<std::string> keys) {
+    const std::string names = fmt::format("{}", fmt::join(keys, ", "));
+    keys.insert(keys.end(), taps_.begin(), taps_.end());
+    for (int rows = memory_.limits().outputs; rows > 0; rows /= 2) {
+      resources trial = memory_;
+      trial.place(nullptr);
+      plan<Backend> result;
+      lower(trial, {}, result, {keys, rows});
+      if (trial.need().weight_bytes != memory_.need().weight_bytes) break;
+      if (trial.need() != memory_.need()) continue;
+      lower(memory_, {}, result, {keys, rows});
+      return {std::move(result), rows};
+    }
+    fail("to tap {}, the weights must be laid out for it: name it in load_options::taps", names);
   }
 
  private:
@@ -90,48 +123,80 @@ class lowered_model {
     in_range("max_context", options.max_context, 0, definition.max_positions);
     in_range("cache_tokens", options.cache_tokens, 0, 1 << 30);
     in_range("max_sequences", options.max_sequences, 1, 4096);
-    in_range("max_batch_tokens", options.max_batch_tokens, options.max_sequences, 1 << 16);
+    in_range("max_batch_tokens", options.max_batch_tokens, 1, 1 << 16);
     in_range("threads", options.threads, 0, 1024);
     require(options.cache_tokens == 0 || options.cache_tokens >= options.max_context,
             "cache_tokens is {}; it must hold max_context, {}", options.cache_tokens, options.max_context);
-    // One sequence of full length, or more if they are short.
-    constexpr std::int64_t roomy_tokens = 32768;
-    const std::int64_t context =
-        round_up(options.max_context > 0 ? options.max_context : definition.max_positions, page_tokens);
-    const auto usable =
-        static_cast<int>(std::max(context, std::min(context * options.max_sequences, roomy_tokens)));
+    const std::int64_t context = round_up(context_of(definition, options), page_tokens);
+    const std::int64_t each = options.memory_limit > 0 ? context : std::min<std::int64_t>(context, 512);
+    const auto usable = static_cast<int>(std::min<std::int64_t>(std::max(context, each * options.max_sequences), 1 << 30));
+    return limits_for(ceil_div(options.cache_tokens > 0 ? options.cache_tokens : usable, page_tokens), options,
+                      context_of(definition, options));
+  }
+
+  static int context_of(const model_definition<Backend>& definition, const load_options& options) {
+    return options.max_context > 0 ? options.max_context : definition.max_positions;
+  }
+
+  static batch_limits limits_for(int pages, const load_options& options, int context) {
+    const int sequences = std::min(options.max_sequences, options.max_batch_tokens);
     constexpr int scored_together = 256;
+    // Sequences that share pages may together be this many times as long as the cache.
+    constexpr std::int64_t most_sharing = 8;
+    const std::int64_t entries =
+        std::min(std::int64_t{sequences} * ceil_div(context, page_tokens), most_sharing * pages);
     return {.tokens = options.max_batch_tokens,
-            .sequences = options.max_sequences,
-            .outputs = std::clamp(scored_together, options.max_sequences, options.max_batch_tokens),
-            .pages = ceil_div(options.cache_tokens > 0 ? options.cache_tokens : usable, page_tokens),
-            .page_tokens = page_tokens};
+            .sequences = sequences,
+            .outputs = std::clamp(scored_together, sequences, options.max_batch_tokens),
+            .pages = pages,
+            .page_tokens = page_tokens,
+            .shared_pages = static_cast<int>(std::max<std::int64_t>(entries - pages, 0))};
   }
 
   [[nodiscard]] int cache_tokens() const { return memory_.limits().pages * page_tokens; }
 
-  void shrink_cache(std::size_t available_bytes, int least_tokens) {
-    const memory_need need = memory_.need();
-    const std::size_t room =
-        (available_bytes - std::min(available_bytes, need.weight_bytes + need.arena_bytes)) / 2;
-    if (need.cache_bytes <= room) return;
-    batch_limits limits = memory_.limits();
-    limits.pages = std::max({1, ceil_div(least_tokens, page_tokens),
-                             static_cast<int>(room / ceil_div<std::size_t>(need.cache_bytes, limits.pages))});
-    memory_ = resources(memory_.device(), limits);
-    lower_all();
+  [[nodiscard]] memory_need measure() const {
+    memory_need need = memory_.need();
+    if (other_bytes_) need.other_bytes = other_bytes_(memory_.limits(), need.weight_bytes, plan_of({}).launches.size());
+    return need;
+  }
+
+  /// Gives the cache all the room that the rest leaves or, without a limit, half. The rest grows with the
+  /// cache, so its size for the least cache and for the wanted one give a first guess.
+  void shrink_cache(std::size_t room, bool limited, const load_options& options, int context) {
+    const auto resize = [&](int pages) {
+      memory_ = resources(memory_.device(), limits_for(pages, options, context));
+      lower_all();
+      return measure().total();
+    };
+    const memory_need wanted = measure();
+    const int most = memory_.limits().pages;
+    const int least = std::max(1, ceil_div(options.max_context, page_tokens));
+    if (wanted.total() <= room && (limited || wanted.cache_bytes <= room - wanted.total())) return;
+    const std::size_t smallest = resize(least);
+    if (smallest >= room || most <= least) return;
+    const std::size_t goal = limited ? room : smallest + ((room - smallest) / 2);
+    const std::size_t page_bytes = std::max<std::size_t>(1, ceil_div<std::size_t>(wanted.total() - smallest, most - least));
+    auto pages = static_cast<int>(std::min<std::size_t>(most, least + ((goal - smallest) / page_bytes)));
+    for (std::size_t bytes = resize(pages); bytes > goal; bytes = resize(pages))
+      pages = std::max(least, pages - static_cast<int>(ceil_div(bytes - goal, page_bytes)));
+  }
+
+  void lower(resources& memory, regime kind, plan<Backend>& result, const tapping& taps) const {
+    planner<Backend> builder(memory, kind, result, taps);
+    lower_(builder);
   }
 
   void lower_all() {
     for (int i = 0; i < regime::count; ++i) {
       const regime kind = regime::at(i);
-      if (kind.few_tokens && memory_.device().few_tokens == 0) continue;
-      planner<Backend> builder(memory_, kind, plans_.at(i));
-      lower_(builder);
+      if (!kind.few_tokens || memory_.device().few_tokens > 0) lower(memory_, kind, plans_.at(i), {taps_});
     }
   }
 
   std::function<void(planner<Backend>&)> lower_;
+  overhead other_bytes_;
+  std::vector<std::string> taps_;
   resources memory_;
   std::array<plan<Backend>, regime::count> plans_;
   model_info info_;

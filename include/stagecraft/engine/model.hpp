@@ -1,11 +1,14 @@
 #pragma once
 
+#include <limits>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
 #include "stagecraft/core/batch.hpp"
 #include "stagecraft/dispatch/resources.hpp"
+#include "stagecraft/kernels/common/logit_rules.hpp"
 
 namespace stagecraft {
 
@@ -16,9 +19,29 @@ struct chunk {
   std::span<const int> pages;     ///< The sequence's pages, at least up to its last new token.
   int outputs = 1;                ///< How many of the last tokens get their successor predicted.
   sampling_settings sampling = {};
-  std::span<const token_id> targets = {};  ///< Empty, or for each output a successor to score.
+  /// Successors to score for the first outputs, which then take no sampling or rules.
+  std::span<const token_id> targets = {};
   /// How long the sequence may grow. It picks rotary scaling that depends on length, so keep it fixed.
   int planned_length = 0;
+  int logprobs = -1;         ///< From 0 up, drawn tokens are scored, and this many likeliest are listed.
+  int target_logprobs = 0;   ///< How many are listed beside each target.
+  /// For the last output, in host memory. Its `output` is ignored, and of `prompt` only the size is read.
+  logit_rules rules = {};
+};
+
+/// A key to read, in some layers or, if none is named, wherever it is written.
+struct tap {
+  std::string key;
+  std::vector<int> layers = {};
+};
+
+/// The values that one operation wrote to a key.
+struct tapped_key {
+  std::string key;
+  std::string op;
+  int layer = -1;  ///< -1 outside the layers.
+  int width = 0;
+  std::vector<float> values;  ///< [positions][width]
 };
 
 struct model_info {
@@ -30,6 +53,8 @@ struct model_info {
   batch_limits limits = {};
   memory_need memory = {};
   int queue_depth = 1;  ///< How many steps may be submitted and not yet waited for.
+  /// From this planned length up, sequences of different planned lengths get different keys.
+  int special_length = std::numeric_limits<int>::max();
 };
 
 /// A loaded model of any family on any back end. One thread at a time may use it.
@@ -48,8 +73,18 @@ class model {
   /// Waits for the oldest step, and returns its outputs in the order of its chunks.
   virtual std::vector<output_result> wait() = 0;
 
-  /// Waits for the newest step, and returns its logits as [outputs][vocab_size].
-  virtual std::vector<float> logits() = 0;
+  /// The likeliest tokens of an output of the step that `wait` last returned. Valid until the next `submit`.
+  [[nodiscard]] virtual const token_logprob* top(int output) const = 0;
+
+  /// Waits for the newest step, and returns the logits of `count` outputs as [count][vocab_size].
+  virtual std::vector<float> logits(int first, int count) = 0;
+
+  /// Queues a copy of one page of the cache over another.
+  virtual void copy_page(int from, int to) = 0;
+
+  /// Runs one chunk, all of whose tokens are outputs, while no step is queued. Returns its logits, and then the
+  /// tapped keys in the order that they are written.
+  virtual std::vector<tapped_key> trace(const chunk& part, std::span<const tap> taps) = 0;
 };
 
 }  // namespace stagecraft

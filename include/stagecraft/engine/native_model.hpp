@@ -12,6 +12,7 @@
 
 #include "stagecraft/engine/lowered_model.hpp"
 #include "stagecraft/engine/packed_batch.hpp"
+#include "stagecraft/engine/tracer.hpp"
 #include "stagecraft/kernels/native/step.hpp"
 #include "stagecraft/kernels/native/store_weights.hpp"
 
@@ -22,14 +23,15 @@ class native_model final : public model {
  public:
   native_model(const model_definition<native>& definition, const tensor_source& source,
                const load_options& options)
-      : lowered_(definition, target{}, options, available_host_bytes()),
+      : lowered_(lower(definition, source, options)),
         ranges_(options.ranges),
-        block_(batch_packer::most_bytes(info().limits)),
+        block_(batch_packer::most_bytes(info().limits, info().vocab_size)),
         sampled_(info().limits.outputs),
-        results_(info().limits.outputs) {
+        results_(info().limits.outputs),
+        top_(results_.size() * most_top_logprobs) {
     const weight_loader loader(source, definition.names);
     lowered_.check(loader);
-    memory_ = allocate(options.memory.allocate ? options.memory : heap(), info().memory.total());
+    memory_ = allocate(options.memory.allocate ? options.memory : heap(), info().memory.block_bytes());
     std::memset(memory_.get(), 0, info().memory.weight_bytes);
     lowered_.place(memory_.get());
     lowered_.memory().store_constants([](void* address, const std::vector<float>& table) {
@@ -40,14 +42,20 @@ class native_model final : public model {
     if (thread_count(options) > 1) helpers_ = std::make_unique<Eigen::ThreadPool>(thread_count(options) - 1);
   }
 
+  static lowered_model<native> lower(const model_definition<native>& definition, const tensor_source& /*source*/,
+                                     const load_options& options) {
+    const auto other_bytes = [vocabulary = definition.vocab_size, threads = thread_count(options)](
+                                 const batch_limits& limits, std::size_t weight_bytes, std::size_t /*launches*/) {
+      return batch_packer::most_bytes(limits, vocabulary) + (weight_loader::piece_bytes * weight_loader::threads_for(weight_bytes, threads));
+    };
+    return {definition, target{}, options, available_host_bytes(), other_bytes};
+  }
+
   [[nodiscard]] const model_info& info() const override { return lowered_.info(); }
 
   void submit(std::span<const chunk> chunks) override {
     require(!pending_, "step: the queue is full; wait for a step first");
-    shape_ = packer_.pack(chunks, info(), block_.data());
-    native::step step{batch_packer::view(shape_, block_.data()), helpers_.get()};
-    step.batch.sampled = sampled_.data();
-    step.batch.results = results_.data();
+    const auto step = begin(chunks);
     lowered_.plan_for(shape_).run(step, ranges_);
     pending_ = true;
   }
@@ -57,13 +65,47 @@ class native_model final : public model {
     return {results_.begin(), results_.begin() + shape_.outputs};
   }
 
-  std::vector<float> logits() override {
-    if (shape_.outputs == 0) return {};
+  [[nodiscard]] const token_logprob* top(int output) const override {
+    return &top_.at(static_cast<std::size_t>(output) * most_top_logprobs);
+  }
+
+  std::vector<float> logits(int first, int count) override {
+    require_outputs(first, count, shape_);
     const tensor& all = lowered_.plan_for(shape_).logits;
-    return {all.row<float>(0), all.row<float>(shape_.outputs)};
+    return {all.row<float>(first), all.row<float>(first + count)};
+  }
+
+  void copy_page(int from, int to) override {
+    require_page(from, info());
+    require_page(to, info());
+    for (const page_run& pool : lowered_.pools())
+      std::memmove(lowered_.cache() + pool.start_of(to), lowered_.cache() + pool.start_of(from), pool.page_bytes);
+  }
+
+  std::vector<tapped_key> trace(const chunk& part, std::span<const tap> taps) override {
+    require(!pending_, "trace: a step is queued");
+    std::vector<tapped_key> keys = trace_chunk<native>(
+        lowered_, part, taps, [&](const chunk& piece) { return begin({&piece, 1}); },
+        [](void* target, const void* source, std::size_t bytes) { std::memcpy(target, source, bytes); });
+    shape_ = {};
+    return keys;
   }
 
  private:
+  native::step begin(std::span<const chunk> chunks) {
+    shape_ = packer_.measure(chunks, info());
+    packer_.pack(chunks, shape_, info(), block_.data(), block_.data());
+    batch_view batch = batch_packer::view(shape_, block_.data());
+    batch.history = lowered_.history();
+    batch.page_tokens = info().limits.page_tokens;
+    batch.sampled = sampled_.data();
+    batch.results = results_.data();
+    batch.top = top_.data();
+    const int* cells = batch_packer::cells(shape_, block_.data());
+    for (int token = 0; token < batch.tokens; ++token) lowered_.history()[cells[token]] = batch.id(token);
+    return {batch, helpers_.get()};
+  }
+
   struct sink {
     std::vector<std::byte> bytes = std::vector<std::byte>(weight_loader::piece_bytes);
 
@@ -86,12 +128,17 @@ class native_model final : public model {
   std::vector<std::byte> block_;
   std::vector<token_id> sampled_;
   std::vector<output_result> results_;
+  std::vector<token_logprob> top_;
   batch_shape shape_;
   bool pending_ = false;
 };
 
 /// Why a back end cannot run here; empty if it can.
 inline std::string find_problem(native /*backend*/, const load_options& /*options*/) { return {}; }
+
+inline model_info measure_model(const model_definition<native>& definition, const tensor_source& source, const load_options& options) {
+  return native_model::lower(definition, source, options).info();
+}
 
 inline std::unique_ptr<model> make_model(const model_definition<native>& definition,
                                          const tensor_source& source, const load_options& options) {

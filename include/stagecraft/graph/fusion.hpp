@@ -111,6 +111,9 @@ class lowering_visitor {
     frame_.template junction<Entry>();
   }
   void yield() { lowerer_.yield(); }
+  void round([[maybe_unused]] bool begins) {
+    if constexpr (requires { lowerer_.round(begins); }) lowerer_.round(begins);
+  }
 
  private:
   template <int Entry, int Offset, class Items>
@@ -142,6 +145,7 @@ class lowering_visitor {
 ///   last
 ///                                  member's keys, and may do so by running any of the members alone.
 ///   yield()                        a stage ends
+///   round(begins)                  optional: a round of a repeat begins or ends
 template <class Rules, class Block, class Input, class Lowerer>
 auto lower([[maybe_unused]] const Block& list, [[maybe_unused]] Input input,
            [[maybe_unused]] Lowerer& lowerer) {

@@ -10,6 +10,7 @@
 ///   operation<Entry, Item>(list)  the operation at `Item` of `list`, which is entry `Entry` of the whole
 ///   junction<Entry>()             a marker at which values move between slots
 ///   yield()                       a stage ends; it may be one with no operation, as in a repeat of none
+///   round(begins)                 optional: a round of a repeat begins or ends
 namespace stagecraft::detail {
 
 template <int First, class... Items, class Visitor>
@@ -20,7 +21,9 @@ void walk_node(const repeat_node<In, Out, Body>& node, Visitor& visitor) {
   constexpr int feed = Entry + 1 + count(entries<Body>{});
   visitor.template junction<Entry>();
   for (const Body& body : node.rounds) {
+    if constexpr (requires { visitor.round(true); }) visitor.round(true);
     walk<Entry + 1>(body, visitor);
+    if constexpr (requires { visitor.round(false); }) visitor.round(false);
     visitor.template junction<feed>();
     visitor.yield();
   }

@@ -8,8 +8,8 @@
 
 namespace stagecraft {
 
-/// Draws the next token from each row of fp32 logits, by that row's settings in the batch, and finds the
-/// log-probability of its target if it has one.
+/// Draws the next token from each row of fp32 logits, by that row's settings and rules in the batch, and finds
+/// the log-probabilities that it asks for.
 template <fixed_string Logits, fixed_string Out>
 struct sample : model_op<"sample", role::alone, key<Out, token_ids>, key<Logits, tensor>> {
   token_ids lower(auto& plan, const tensor& logits) const {
@@ -19,7 +19,8 @@ struct sample : model_op<"sample", role::alone, key<Out, token_ids>, key<Logits,
             logits.width, token_mass::most_tokens);
     plan.expose_logits(logits);
     plan.launch(sample_call{
-        logits, static_cast<sample_state*>(plan.zeros(sizeof(sample_state) * plan.limits().outputs))});
+        logits, static_cast<sample_state*>(plan.zeros(sizeof(sample_state) * plan.limits().outputs)),
+        static_cast<float*>(plan.allocate_like(logits).data)});
     return {};
   }
 };

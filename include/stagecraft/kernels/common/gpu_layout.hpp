@@ -73,11 +73,11 @@ STAGECRAFT_HOST_DEVICE constexpr int segment_start(int segment) {
 /// A segment leaves a record for each head: its sums, then its reference score and its total weight.
 STAGECRAFT_HOST_DEVICE constexpr int record_floats(int head_size) { return head_size + 4; }
 
-/// The size of an attention call's `partials`, for sequences whose lengths add up to at most `limits.pages`
-/// pages.
+/// The size of an attention call's `partials`, for sequences whose lengths add up to at most
+/// `limits.table_entries()` pages.
 inline std::size_t attention_partials(const head_shape& shape, const batch_limits& limits) {
   const std::size_t segments =
-      (static_cast<std::size_t>(limits.pages) * limits.page_tokens / shortest_segment) + limits.sequences;
+      (static_cast<std::size_t>(limits.table_entries()) * limits.page_tokens / shortest_segment) + limits.sequences;
   return segments * shape.heads * record_floats(shape.head_size);
 }
 

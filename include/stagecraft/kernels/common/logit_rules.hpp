@@ -42,6 +42,12 @@ struct logit_rules {
   /// Bit `token % 32` of word `token / 32` is set if the token may be drawn. Null allows all.
   const std::uint32_t* allowed = nullptr;
 
+  [[nodiscard]] STAGECRAFT_HOST_DEVICE bool penalizes() const {
+    return repetition_penalty != 1 || frequency_penalty != 0 || presence_penalty != 0;
+  }
+
+  [[nodiscard]] bool is_neutral() const { return !penalizes() && biases.size == 0 && allowed == nullptr; }
+
   [[nodiscard]] STAGECRAFT_HOST_DEVICE float apply(float logit, token_id token,
                                                    const token_record& record) const {
     if (allowed != nullptr && ((allowed[token / 32] >> (token % 32)) & 1U) == 0) return -INFINITY;

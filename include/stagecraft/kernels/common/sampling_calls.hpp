@@ -34,12 +34,6 @@ struct sampling_request {
   }
 };
 
-/// `no_token` comes with minus infinity.
-struct token_logprob {
-  token_id token = no_token;
-  float logprob = -INFINITY;
-};
-
 /// All arrays are in the back end's memory. Log-probabilities are those of the logits as given.
 template <class T>
 struct sampling_call {
@@ -85,6 +79,7 @@ struct sample_call {
   static constexpr std::string_view kernel_name = "sample";
   tensor logits;
   sample_state* states = nullptr;               ///< [outputs], zero before and after.
+  float* scratch = nullptr;                     ///< As large as the logits.
   tensor output = {.rows = row_kind::outputs};  ///< Empty: the results go to the batch.
 };
 

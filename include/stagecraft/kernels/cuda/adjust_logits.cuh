@@ -10,8 +10,9 @@ namespace stagecraft::cuda_kernels {
 
 /// Writes the logits to the scratch, after the rules and the processor. The grid is (rows, tiles). A block
 /// reads the row's lists whole, and records in shared memory what they say of its tile.
-template <int Threads, int Together, class T, class Processor>
-__global__ __launch_bounds__(Threads) void adjust_logits_kernel(const __grid_constant__ sampling_call<T> call,
+/// `Rows` has `request(row)`, `rules(row)` and `past_token(row, rules, position)`.
+template <int Threads, int Together, class T, class Rows, class Processor>
+__global__ __launch_bounds__(Threads) void adjust_logits_kernel(const __grid_constant__ logits_view<T> given, float* scratch, const __grid_constant__ Rows rows,
                                                                 const Processor processor) {
   constexpr unsigned tile = Threads * Together;
   constexpr unsigned in_prompt = 1U << 31U;
@@ -26,28 +27,26 @@ __global__ __launch_bounds__(Threads) void adjust_logits_kernel(const __grid_con
   wait_for_inputs();
 
   const int row = static_cast<int>(blockIdx.x);
-  const int vocabulary = call.logits.vocabulary;
+  const int vocabulary = given.vocabulary;
   const unsigned first = blockIdx.y * tile;
   float logits[Together];
 #pragma unroll
   for (int i = 0; i < Together; ++i) {
     const auto token = static_cast<token_id>(first + thread_index() + (i * Threads));
-    logits[i] = static_cast<float>(call.logits.row(row)[min(token, vocabulary - 1)]);
+    logits[i] = static_cast<float>(given.row(row)[min(token, vocabulary - 1)]);
   }
-  const logit_rules rules = call.rules != nullptr ? call.rules[row] : logit_rules{};
-  const int position = call.requests[row].position;
-  for (int i = thread_index(); i < rules.prompt.size; i += Threads) {
-    if (const unsigned at = rules.prompt.data[i] - first; at < tile) atomicOr(&uses[at], in_prompt);
-  }
-  for (int i = thread_index(); i < rules.output.size; i += Threads) {
-    if (const unsigned at = rules.output.data[i] - first; at < tile) atomicAdd(&uses[at], 1);
+  const logit_rules rules = rows.rules(row);
+  const int position = rows.request(row).position;
+  for (int i = thread_index(); i < rules.prompt.size + rules.output.size; i += Threads) {
+    const unsigned at = rows.past_token(row, rules, i) - first;
+    if (at < tile) i < rules.prompt.size ? atomicOr(&uses[at], in_prompt) : atomicAdd(&uses[at], 1);
   }
   for (int i = thread_index(); i < rules.biases.size; i += Threads) {
     if (const unsigned at = rules.biases.data[i].token - first; at < tile) atomicMax(&bias_entry[at], i);
   }
   __syncthreads();
 
-  float* adjusted = call.scratch + (static_cast<std::int64_t>(row) * vocabulary);
+  float* adjusted = scratch + (static_cast<std::int64_t>(row) * vocabulary);
 #pragma unroll
   for (int i = 0; i < Together; ++i) {
     const int at = thread_index() + (i * Threads);
@@ -60,12 +59,12 @@ __global__ __launch_bounds__(Threads) void adjust_logits_kernel(const __grid_con
   }
 }
 
-template <class T, class Processor>
-void launch_adjust_logits(launcher& queue, const sampling_call<T>& call, const Processor& processor) {
+template <class T, class Rows, class Processor>
+void launch_adjust_logits(launcher& queue, const logits_view<T>& logits, float* scratch, const Rows& rows, const Processor& processor) {
   constexpr int threads = 256;
   constexpr int together = 16;
-  queue.launch(adjust_logits_kernel<threads, together, T, Processor>,
-               {dim3(call.logits.rows, ceil_div(call.logits.vocabulary, threads * together)), threads}, call,
+  queue.launch(adjust_logits_kernel<threads, together, T, Rows, Processor>,
+               {dim3(logits.rows, ceil_div(logits.vocabulary, threads * together)), threads}, logits, scratch, rows,
                processor);
 }
 

@@ -97,19 +97,27 @@ __device__ inline void arrive_at(int id, int threads) {
 
 #if __CUDA_ARCH__ >= 900
 
+/// True for one lane of a whole warp, the same each time. It lets ptxas use the warp's uniform registers.
+__device__ inline bool is_elected() {
+  unsigned elected = 0;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }" : "=r"(elected));
+  return elected != 0;
+}
+
 __device__ inline std::uint64_t read_once_policy() {
   std::uint64_t policy = 0;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   return policy;
 }
 
-__device__ inline std::uint64_t reread_policy() {
-  std::uint64_t policy = 0;
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  return policy;
+/// Addresses and `bytes` are multiples of 16. The bytes arrive at `done`. Without a cache policy, the GPU can
+/// merge the requests of processors that want the same bytes.
+__device__ inline void copy_bulk(void* target, const void* source, int bytes, phase_barrier done) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(target)),
+               "l"(source), "r"(bytes), "r"(done.address())
+               : "memory");
 }
 
-/// Addresses and `bytes` are multiples of 16. The bytes arrive at `done`.
 __device__ inline void copy_bulk(void* target, const void* source, int bytes, phase_barrier done,
                                  std::uint64_t policy) {
   asm volatile(

@@ -97,7 +97,7 @@ __device__ void claim_tiles(const attention_call<Variant>& call, const batch_vie
     for (int token = tile.token_of(0) + lane_index(); token <= tile.token_of(size); token += warp_size) {
       prefetch_bulk(
           call.input.template row<T>(tile.first_token + token) + (tile.kv_head * tile.group * HeadSize),
-          tile.group * HeadSize * 2, reread_policy());
+          tile.group * HeadSize * 2, read_once_policy());
     }
     __syncwarp();
   }

@@ -71,9 +71,9 @@ class kv_ring {
     T* const slot = data(next_);
     const phase_barrier full = barriers_.full(next_.slot);
 #if __CUDA_ARCH__ >= 900
-    if (own.keys > 0)
-      copy_bulk(slot + (own.first * HeadSize), own.source, own.keys * HeadSize * 2, full,
-                read_once ? read_once_policy() : reread_policy());
+    T* const target = slot + (own.first * HeadSize);
+    if (own.keys > 0 && read_once) copy_bulk(target, own.source, own.keys * HeadSize * 2, full, read_once_policy());
+    if (own.keys > 0 && !read_once) copy_bulk(target, own.source, own.keys * HeadSize * 2, full);
     if (lane_index() == 0) full.arrive_expecting(whole * HeadSize * 2);
 #else
     for (int first = 0; first < whole; first += piece_keys(cache)) {

@@ -3,6 +3,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <array>
 #include <map>
 #include <type_traits>
 #include <utility>
@@ -17,6 +18,7 @@ struct launch_shape {
   dim3 blocks;
   int threads = 0;
   int shared_bytes = 0;
+  int cluster = 1;  ///< Neighbouring blocks that run together and can reach each other's shared memory.
 };
 
 /// Whether a kernel may start while the one before still runs (programmatic dependent launch, on Hopper). In
@@ -46,17 +48,15 @@ class launcher {
   template <class... Parameters>
   void launch(void (*kernel)(Parameters...), const launch_shape& shape,
               const std::type_identity_t<Parameters>&... arguments) {
-    cudaLaunchAttribute overlap{};
-    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    overlap.val.programmaticStreamSerializationAllowed = 1;
+    std::array<cudaLaunchAttribute, 2> attributes{};
+    cudaLaunchConfig_t config = configure(shape, attributes.data());
     // Code compiled for an older GPU cannot wait, even on a newer one.
     const bool waits = attributes_of(kernel).ptxVersion >= 90;
-    const cudaLaunchConfig_t config{shape.blocks,
-                                    dim3(shape.threads),
-                                    static_cast<std::size_t>(shape.shared_bytes),
-                                    stream_,
-                                    &overlap,
-                                    std::exchange(chained_, mode_ == chaining::on) && waits ? 1U : 0U};
+    if (std::exchange(chained_, mode_ == chaining::on) && waits) {
+      cudaLaunchAttribute& overlap = attributes.at(config.numAttrs++);
+      overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      overlap.val.programmaticStreamSerializationAllowed = 1;
+    }
     check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
   }
 
@@ -67,6 +67,13 @@ class launcher {
   }
 
  private:
+  cudaLaunchConfig_t configure(const launch_shape& shape, cudaLaunchAttribute* attributes) const {
+    attributes->id = cudaLaunchAttributeClusterDimension;
+    attributes->val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+    return {shape.blocks, dim3(shape.threads), static_cast<std::size_t>(shape.shared_bytes),
+            stream_,      attributes,          shape.cluster > 1 ? 1U : 0U};
+  }
+
   const cudaFuncAttributes& prepare(const void* kernel) {
     if (const auto known = prepared_.find(kernel); known != prepared_.end()) return known->second;
     cudaFuncAttributes attributes{};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "stagecraft/kernels/cuda/hopper_linear.cuh"
 #include "stagecraft/kernels/cuda/linear_few.cuh"
 #include "stagecraft/kernels/cuda/linear_many.cuh"
 
@@ -13,7 +14,9 @@ void launch_linear(const linear_call<Tail>& call, const step& on) {
   if (rows <= gpu_layout::few_tokens) return launch_linear_few<T>(call, rows, *on.queue);
   require(!call.norm.enabled, "linear: a norm fuses for at most {} rows, not {}", gpu_layout::few_tokens,
           rows);
-  launch_linear_many<T>(call, rows, *on.queue);
+  launcher& queue = *on.queue;
+  if (!has_hopper_linear<T, Tail>(queue)) return launch_linear_many<T>(call, rows, queue);
+  launch_hopper_linear<T>(call, best_tiling(kind_of(call), call.weight, rows, queue.processors(), queue.shared_bytes()), queue);
 }
 
 }  // namespace cuda_kernels

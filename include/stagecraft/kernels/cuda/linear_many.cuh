@@ -3,13 +3,10 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "stagecraft/kernels/cuda/async.cuh"
-#include "stagecraft/kernels/cuda/chunk_product.cuh"
 #include "stagecraft/kernels/cuda/launch.cuh"
-#include "stagecraft/kernels/cuda/linear_output.cuh"
+#include "stagecraft/kernels/cuda/tile_output.cuh"
 
-/// A linear for many tokens: a tensor-core GEMM on the same packed weights as `linear_few`, adding in the
-/// same order.
+/// A linear for many tokens on mma.sync, for GPUs without wgmma. It adds in the order of `linear_few`.
 namespace stagecraft::cuda_kernels {
 
 /// A block's tile: 16 weight rows for each warp, by `Tokens`; `Stages` chunks are in shared memory at once.
@@ -23,53 +20,29 @@ struct many_tile {
   static constexpr int input_bytes = Tokens * 128;
   static constexpr int stage_bytes = input_bytes + (Warps * gpu_layout::chunk_bytes);
   static constexpr int shared_bytes = Stages * stage_bytes;
-  static constexpr int sum_stride = rows + 4;
-  static_assert(Tokens * sum_stride * 4 <= shared_bytes);
 };
 
-/// Takes the block's sums through shared memory, so that neighbouring threads store neighbouring columns.
-template <class T, class Tile, class Tail>
-__device__ void store_tile(const linear_call<Tail>& call, const float (&totals)[Tile::tokens / 8][4],
-                           int first_token, int tokens) {
-  float* const sums = reinterpret_cast<float*>(dynamic_shared());
-  const int first_row = (warp_index() * gpu_layout::tile_rows) + (lane_index() / 4);
-  __syncthreads();
+/// Adds a warp's 16 weight rows times a chunk of inputs.
+template <class T, int Groups>
+__device__ void multiply_chunk(float (&sums)[Groups][4], const uint4* weights, const std::byte* inputs) {
 #pragma unroll
-  for (int group = 0; group < Tile::tokens / 8; ++group) {
+  for (int half = 0; half < 2; ++half) {
+    const uint4 first = weights[2 * half * warp_size];
+    const uint4 second = weights[((2 * half) + 1) * warp_size];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      sums[(((group * 8) + (lane_index() % 4 * 2) + (i % 2)) * Tile::sum_stride) + first_row + (i / 2 * 8)] =
-          totals[group][i];
-    }
-  }
-  __syncthreads();
-
-  const int per_tile = output_column<T, Tail>::per_tile(call);
-  const int columns = per_tile * Tile::warps;
-  const int column = thread_index() % columns;
-  const int row = (column / per_tile * gpu_layout::tile_rows) + (column % per_tile);
-  const output_column<T, Tail> output(call, (static_cast<int>(blockIdx.y) * columns) + column);
-  if (!output.exists(call)) return;
-  constexpr int batch = 8;
-  const int count = min(Tile::tokens, tokens - first_token);
-  for (int first = thread_index() / columns * batch; first < count;
-       first += Tile::threads / columns * batch) {
-    float residuals[batch];
-#pragma unroll
-    for (int i = 0; i < batch; ++i)
-      residuals[i] = output.residual(call, first_token + min(first + i, count - 1));
-#pragma unroll
-    for (int i = 0; i < batch; ++i) {
-      const float* sum = sums + ((first + i) * Tile::sum_stride);
-      if (first + i < count)
-        output.store(call, first_token + first + i, sum[row], sum[row ^ 8], residuals[i]);
+    for (int group = 0; group < Groups; ++group) {
+      const uint4 columns = load_matrices(inputs + swizzled_offset((group * 8) + (lane_index() % 8), (half * 4) + (lane_index() / 8)));
+      multiply_add<T>(sums[group], first, columns.x, columns.y);
+      multiply_add<T>(sums[group], second, columns.z, columns.w);
     }
   }
 }
 
+/// Empty when it is compiled for sm_90a.
 template <class T, class Tile, class Tail>
 __global__ __launch_bounds__(Tile::threads) void linear_many_kernel(
-    const __grid_constant__ linear_call<Tail> call, int tokens) {
+    [[maybe_unused]] const __grid_constant__ linear_call<Tail> call, [[maybe_unused]] int tokens) {
+#ifndef __CUDA_ARCH_FEAT_SM90_ALL
   using namespace gpu_layout;
   let_next_kernel_start();
   std::byte* const shared = dynamic_shared();
@@ -108,46 +81,35 @@ __global__ __launch_bounds__(Tile::threads) void linear_many_kernel(
     }
     commit_copies();
   };
-  // Waits for a chunk. Past the barrier, every warp has finished the chunk two before it.
-  const auto receive = [&](int chunk) {
-    wait_for_copies<Tile::stages - 3>();
-    publish_to_async();
-    __syncthreads();
-    request_weights(chunk + Tile::stages - 2);
-    request_inputs(chunk + Tile::stages - 2);
-  };
 
-  for (int chunk = 0; chunk < Tile::stages - 2; ++chunk) request_weights(chunk);
+  for (int chunk = 0; chunk < Tile::stages - 1; ++chunk) request_weights(chunk);
   wait_for_inputs();
-  for (int chunk = 0; chunk < Tile::stages - 2; ++chunk) request_inputs(chunk);
+  for (int chunk = 0; chunk < Tile::stages - 1; ++chunk) request_inputs(chunk);
 
-  chunk_product<T, Tile::tokens> product;
   float totals[Tile::tokens / 8][4] = {};
-  receive(0);
   for (int first = 0; first < chunks; first += slice_chunks) {
+    float sums[Tile::tokens / 8][4] = {};
     for (int chunk = first; chunk < min(first + slice_chunks, chunks); ++chunk) {
-      uint4 fragments[4];
-#pragma unroll
-      for (int step = 0; step < 4; ++step) fragments[step] = fragments_of(chunk)[step * warp_size];
-      product.start(fragments, stage_of(chunk));
-      receive(chunk + 1);
-      product.finish();
+      wait_for_copies<Tile::stages - 2>();
+      __syncthreads();  // Every warp has finished the chunk before, whose stage is filled next.
+      request_weights(chunk + Tile::stages - 1);
+      request_inputs(chunk + Tile::stages - 1);
+      multiply_chunk<T>(sums, fragments_of(chunk), stage_of(chunk));
     }
 #pragma unroll
-    for (int group = 0; group < Tile::tokens / 8; ++group) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        totals[group][i] += product.sums[group][i];
-        product.sums[group][i] = 0;
-      }
-    }
+    for (int i = 0; i < Tile::tokens / 2; ++i) totals[i / 4][i % 4] += sums[i / 4][i % 4];
   }
-  store_tile<T, Tile>(call, totals, first_token, tokens);
+  __syncthreads();
+  const int group = warp / warp_group::warps;
+  store_tile<T>(call, totals,
+                {shared + (group * Tile::input_bytes), (static_cast<int>(blockIdx.y) * Tile::warps) + (group * warp_group::warps),
+                 first_token, min(Tile::tokens, tokens - first_token)});
+#endif
 }
 
 template <class T, class Tail>
 void launch_linear_many(const linear_call<Tail>& call, int tokens, launcher& queue) {
-  using large = many_tile<8, 128, 6>;
+  using large = many_tile<8, 128, 5>;
   using small = many_tile<4, 64, 6>;
   const auto grid = [&]<class Tile>(Tile) {
     return dim3(ceil_div(tokens, Tile::tokens), ceil_div(call.weight.rows, Tile::rows));

@@ -1,27 +1,29 @@
 #pragma once
 
 #include <cmath>
-#include <cstdint>
 
 #include "stagecraft/kernels/common/sampling_calls.hpp"
 #include "stagecraft/kernels/cuda/logit_share.cuh"
 
 namespace stagecraft::cuda_kernels {
 
-/// A team writes the log-probabilities of a row's drawn tokens, and takes its best tokens one by one.
-template <class T>
-__global__ STAGECRAFT_TEAM_BOUNDS(sampler_tuning) void logprobs_kernel(
-    const __grid_constant__ sampling_call<T> call) {
+/// A team writes the log-probabilities of a row's drawn tokens, and takes its best tokens one by one. `Rows`
+/// has `top_count(row)`, which is negative to skip it, `top(row)` and `score(row, describe)`.
+template <class T, class Rows>
+__global__ STAGECRAFT_TEAM_BOUNDS(sampler_tuning) void logprobs_kernel(const __grid_constant__ logits_view<T> given,
+                                                                       const __grid_constant__ Rows rows) {
   __shared__ row_team::storage shared;
   let_next_kernel_start();
   if (row_team::is_spare()) return;
+  const int row = row_team::index();
   row_team team(shared);
   wait_for_inputs();
 
-  const std::int64_t row = row_team::index();
-  const T* logits = call.logits.row(row_team::index());
-  logit_share<T> share(logits, call.logits.vocabulary);
-  const row_extent extent = share.measure(team, call.top_count);
+  const int top_count = rows.top_count(row);
+  if (top_count < 0) return;
+  const T* logits = given.row(row);
+  logit_share<T> share(logits, given.vocabulary);
+  const row_extent extent = share.measure(team, top_count);
   const bool usable = extent.largest > -INFINITY;
   const token_mass mass(extent.largest, 1);
   token_mass::units total = 0;
@@ -32,16 +34,12 @@ __global__ STAGECRAFT_TEAM_BOUNDS(sampler_tuning) void logprobs_kernel(
                ? token_logprob{token, mass.logprob(static_cast<float>(logits[token]), total)}
                : token_logprob{};
   };
-  if (call.logprobs != nullptr) {
-    for (auto i = (row * call.samples) + row_team::member(); i < (row + 1) * call.samples;
-         i += row_team::threads)
-      call.logprobs[i] = describe(call.tokens[i]).logprob;
-  }
+  rows.score(row, describe);
 
   // Only the thread whose offer was taken looks for another.
   ranked_token::bits taken = ~ranked_token::bits{0};
   ranked_token::bits offer = taken;
-  for (int i = 0; i < call.top_count; ++i) {
+  for (int i = 0; i < top_count; ++i) {
     if (offer == taken) {
       offer = 0;
       share.for_each_from(extent.bound, [&](float logit, token_id token) {
@@ -51,7 +49,7 @@ __global__ STAGECRAFT_TEAM_BOUNDS(sampler_tuning) void logprobs_kernel(
     }
     taken = team.largest(offer);
     if (row_team::member() == 0)
-      call.top[(row * call.top_count) + i] = describe(ranked_token::token_of(taken));
+      rows.top(row)[i] = describe(ranked_token::token_of(taken));
   }
 }
 

@@ -68,6 +68,14 @@ inline owned_graph capture(cudaStream_t stream, const auto& enqueue) {
   return owned_graph(executable);
 }
 
+/// A function of the driver, found without linking it. Null if there is none.
+template <class Function>
+Function* driver_function(const char* name) noexcept {
+  void* address = nullptr;
+  static_cast<void>(cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault));
+  return reinterpret_cast<Function*>(address);
+}
+
 /// Makes a device current for a scope, and gives the caller's back. It restores the context, not the device:
 /// a thread that had none reports device 0, and selecting that would allocate a context there.
 class device_scope {
@@ -88,13 +96,6 @@ class device_scope {
   }
 
  private:
-  template <class Function>
-  static Function* driver_function(const char* name) noexcept {
-    void* address = nullptr;
-    static_cast<void>(cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault));
-    return reinterpret_cast<Function*>(address);
-  }
-
   void* previous_ = nullptr;
   int (*restore_)(void*) = nullptr;
 };

@@ -7,14 +7,16 @@
 #include <cuda/functional>
 
 #include "stagecraft/kernels/common/sampling_calls.hpp"
+#include "stagecraft/kernels/cuda/adjust_logits.cuh"
 #include "stagecraft/kernels/cuda/block.cuh"
 #include "stagecraft/kernels/cuda/draw.cuh"
 #include "stagecraft/kernels/cuda/launch.cuh"
+#include "stagecraft/kernels/cuda/logprobs.cuh"
 
 namespace stagecraft {
 namespace cuda_kernels {
 
-/// A step's requests and results, for `draw_kernel`.
+/// A step's requests and results, as the sampler's kernels reach them.
 struct batch_rows {
   batch_view batch;
 
@@ -23,6 +25,18 @@ struct batch_rows {
   }
   [[nodiscard]] __device__ static int samples() { return 1; }
   __device__ void publish(int row, int /*sample*/, token_id token) const { batch.publish(row, token); }
+
+  [[nodiscard]] __device__ logit_rules rules(int row) const { return batch.rules[row]; }
+  [[nodiscard]] __device__ token_id past_token(int row, const logit_rules& /*rules*/, int position) const {
+    return batch.past_token(row, position);
+  }
+
+  [[nodiscard]] __device__ int top_count(int row) const { return batch.requests[row].logprobs; }
+  [[nodiscard]] __device__ token_logprob* top(int row) const { return batch.top + (row * most_top_logprobs); }
+  __device__ void score(int row, auto describe) const {
+    const token_id target = batch.requests[row].target;
+    if (row_team::member() == 0) batch.results[row].logprob = describe(target == no_token ? batch.sampled[row] : target).logprob;
+  }
 };
 
 /// For a step without filters, where it draws what `draw_kernel` would, in one pass over the whole GPU.
@@ -57,30 +71,6 @@ __global__ __launch_bounds__(Threads) void sample_kernel(const __grid_constant__
   }
 }
 
-template <int Threads>
-__global__ __launch_bounds__(Threads) void target_logprob_kernel(const __grid_constant__ sample_call call,
-                                                                 const __grid_constant__ batch_view batch) {
-  using reduce = cub::BlockReduce<float, Threads>;
-  __shared__ typename reduce::TempStorage storage;
-  __shared__ float row_largest;
-  let_next_kernel_start();
-  const int output = static_cast<int>(blockIdx.x);
-  const token_id target = batch.requests[output].target;
-  const float* logits = call.logits.row<float>(output);
-  wait_for_inputs();
-  if (target == no_token) return;
-
-  float largest = -INFINITY;
-  for (int i = thread_index(); i < call.logits.width; i += Threads) largest = fmaxf(largest, logits[i]);
-  largest = reduce(storage).Reduce(largest, ::cuda::maximum<>{});
-  if (thread_index() == 0) row_largest = largest;
-  __syncthreads();
-  float total = 0;
-  for (int i = thread_index(); i < call.logits.width; i += Threads) total += expf(logits[i] - row_largest);
-  total = reduce(storage).Sum(total);
-  if (thread_index() == 0) batch.results[output].target_logprob = logits[target] - row_largest - logf(total);
-}
-
 }  // namespace cuda_kernels
 
 template <std::same_as<sample_call> Call>
@@ -89,18 +79,21 @@ auto kernel_for(cuda /*backend*/, const Call& /*call*/) {
   return [](const Call& call, const step& on) {
     constexpr int threads = 256;
     constexpr int together = 8;
+    const batch_rows rows{on.batch};
     const int outputs = on.batch.outputs;
+    const logits_view<float> raw{call.logits.template row<float>(0), outputs, call.logits.width};
+    Call drawn = call;
+    if (on.batch.has_rules) {
+      launch_adjust_logits(*on.queue, raw, call.scratch, rows, no_processor{});
+      drawn.logits.data = call.scratch;
+    }
     if (on.batch.has_filters) {
-      launch_draw(*on.queue,
-                  logits_view<float>{call.logits.template row<float>(0), outputs, call.logits.width},
-                  batch_rows{on.batch});
+      launch_draw(*on.queue, logits_view<float>{drawn.logits.template row<float>(0), outputs, raw.vocabulary}, rows);
     } else {
-      on.queue->launch(sample_kernel<threads, together>,
-                       {dim3(outputs, ceil_div(call.logits.width, threads * together)), threads}, call,
+      on.queue->launch(sample_kernel<threads, together>, {dim3(outputs, ceil_div(raw.vocabulary, threads * together)), threads}, drawn,
                        on.batch);
     }
-    if (on.batch.has_targets)
-      on.queue->launch(target_logprob_kernel<1024>, {dim3(outputs), 1024}, call, on.batch);
+    if (on.batch.has_logprobs) on.queue->launch(logprobs_kernel<float, batch_rows>, team_for_each_row(outputs), raw, rows);
   };
 }
 

@@ -13,24 +13,45 @@
 /// allocates nothing and does not wait, so a graph can capture it.
 namespace stagecraft::cuda_kernels {
 
-/// Requests and results in plain arrays, for `draw_kernel`.
+/// Requests and results in plain arrays, as the sampler's kernels reach them.
 struct array_rows {
   const sampling_request* requests;
+  const logit_rules* all_rules;
   token_id* tokens;
+  float* logprobs;
+  token_logprob* best;
   int samples_each;
+  int best_each;
+
+  template <class T>
+  explicit array_rows(const sampling_call<T>& call)
+      : requests(call.requests), all_rules(call.rules), tokens(call.tokens), logprobs(call.logprobs), best(call.top),
+        samples_each(call.samples), best_each(call.top_count) {}
 
   [[nodiscard]] __device__ sampling_request request(int row) const { return requests[row]; }
+  [[nodiscard]] __device__ logit_rules rules(int row) const { return all_rules != nullptr ? all_rules[row] : logit_rules{}; }
+  __device__ static token_id past_token(int /*row*/, const logit_rules& rules, int position) {
+    return position < rules.prompt.size ? rules.prompt.data[position] : rules.output.data[position - rules.prompt.size];
+  }
+
   [[nodiscard]] __device__ int samples() const { return samples_each; }
-  __device__ void publish(int row, int sample, token_id token) const {
-    tokens[(static_cast<std::int64_t>(row) * samples_each) + sample] = token;
+  __device__ void publish(std::int64_t row, int sample, token_id token) const { tokens[(row * samples_each) + sample] = token; }
+
+  [[nodiscard]] __device__ int top_count(int /*row*/) const { return best_each; }
+  [[nodiscard]] __device__ token_logprob* top(std::int64_t row) const { return best + (row * best_each); }
+  __device__ void score(std::int64_t row, auto describe) const {
+    if (logprobs == nullptr) return;
+    for (auto i = (row * samples_each) + row_team::member(); i < (row + 1) * samples_each; i += row_team::threads)
+      logprobs[i] = describe(tokens[i]).logprob;
   }
 };
 
 /// Draws from `logits`, which are the call's own or its adjusted ones, and then finds log-probabilities.
 template <class T, class Drawn>
 void launch_results(launcher& queue, const sampling_call<T>& call, const logits_view<Drawn>& logits) {
-  launch_draw(queue, logits, array_rows{call.requests, call.tokens, call.samples});
-  if (call.wants_logprobs()) queue.launch(logprobs_kernel<T>, team_for_each_row(logits.rows), call);
+  launch_draw(queue, logits, array_rows(call));
+  if (call.wants_logprobs())
+    queue.launch(logprobs_kernel<T, array_rows>, team_for_each_row(logits.rows), call.logits, array_rows(call));
 }
 
 /// Draws tokens from each row of logits. `processor` is copied to the device.
@@ -41,7 +62,7 @@ void sample_tokens(const sampling_call<T>& call, cudaStream_t stream, const Proc
   if (call.logits.rows == 0) return;
   launcher queue(stream, chaining::on);
   if (!adjusts) return launch_results(queue, call, call.logits);
-  launch_adjust_logits(queue, call, processor);
+  launch_adjust_logits(queue, call.logits, call.scratch, array_rows(call), processor);
   launch_results(queue, call, call.adjusted());
 }
 
@@ -51,7 +72,7 @@ void sample_tokens(const sampling_call<T>& call, cudaStream_t stream, host_proce
   call.check(true);
   if (call.logits.rows == 0) return;
   launcher queue(stream, chaining::on);
-  launch_adjust_logits(queue, call, no_processor{});
+  launch_adjust_logits(queue, call.logits, call.scratch, array_rows(call), no_processor{});
   processor.enqueue(call.scratch, call.logits.rows, call.logits.vocabulary, stream);
   queue.break_chain();
   launch_results(queue, call, call.adjusted());

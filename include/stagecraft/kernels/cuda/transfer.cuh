@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "stagecraft/kernels/common/gpu_layout.hpp"
@@ -39,13 +40,39 @@ void pack_piece(const Piece& piece, const void* source, element_type type, cudaS
   check(cudaLaunchKernelEx(&config, kernel, piece, source), "packing a weight");
 }
 
-/// Copies a packed batch, whose first word is its length in bytes, from pinned memory. As a kernel it can
-/// head a graph without a turn to the copy engine. Both buffers hold at least one vector for each thread.
+/// A packed batch in pinned memory, whose first word is its length in bytes, and where it goes.
+struct batch_transfer {
+  const uint4* source;
+  uint4* target;
+  batch_view batch;  ///< In the source.
+  const int* cells;  ///< [tokens], in the source: each token's place in `history`.
+  token_id* history;
+};
+
+/// As a kernel, the copy can head a graph without a turn to the copy engine. Both buffers hold at least one
+/// vector for each thread of the grid.
 template <int Threads>
-__global__ __launch_bounds__(Threads) void fetch_batch_kernel(const uint4* source, uint4* target) {
-  const int vectors = ceil_div(static_cast<int>(source[0].x), 16);
-  target[thread_index()] = source[thread_index()];
-  for (int i = Threads + thread_index(); i < vectors; i += Threads) target[i] = source[i];
+__global__ __launch_bounds__(Threads) void fetch_batch_kernel(const __grid_constant__ batch_transfer from) {
+  const int first = (static_cast<int>(blockIdx.x) * Threads) + thread_index();
+  const int threads = static_cast<int>(gridDim.x) * Threads;
+  // These four loads cross the bus together.
+  const unsigned bytes = from.source[0].x;
+  const uint4 vector = from.source[first];
+  const int token = min(first, from.batch.tokens - 1);
+  const int cell = from.cells[token];
+  from.history[cell] = from.batch.id(token);
+  from.target[first] = vector;
+  for (int i = first + threads; i < ceil_div(static_cast<int>(bytes), 16); i += threads) from.target[i] = from.source[i];
+}
+
+/// The grid has a block for each pool.
+template <int Threads>
+__global__ __launch_bounds__(Threads, 1) void copy_page_kernel(const page_run* pools, std::byte* cache, int from, int to) {
+  const page_run pool = pools[blockIdx.x];
+  const auto* source = reinterpret_cast<const uint4*>(cache + pool.start_of(from));
+  auto* target = reinterpret_cast<uint4*>(cache + pool.start_of(to));
+#pragma unroll 4
+  for (int i = thread_index(); i < static_cast<int>(pool.page_bytes / sizeof(uint4)); i += Threads) target[i] = source[i];
 }
 
 }  // namespace stagecraft::cuda_kernels

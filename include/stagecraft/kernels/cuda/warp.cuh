@@ -45,6 +45,15 @@ __device__ uint4 load_matrices(const void* row) {
   return result;
 }
 
+#if __CUDA_ARCH__ >= 900
+/// The reverse of `load_matrices<true>`.
+__device__ inline void store_transposed(void* row, const uint4& matrices) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+               "r"(matrices.x), "r"(matrices.y), "r"(matrices.z), "r"(matrices.w)
+               : "memory");
+}
+#endif
+
 #define STAGECRAFT_MMA(TYPE)                                                 \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \

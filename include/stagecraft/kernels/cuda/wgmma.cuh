@@ -30,18 +30,26 @@ __device__ void pin(float (&sums)[Groups][4]) {
     asm volatile("" : "+f"(group[0]), "+f"(group[1]), "+f"(group[2]), "+f"(group[3])::"memory");
 }
 
+/// Comes between writing an operand's registers and the product that reads them.
+__device__ inline void fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
 template <int Groups>
 __device__ void begin(float (&sums)[Groups][4]) {
   pin(sums);
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  fence();
 }
 
 __device__ inline void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
+template <int Pending>
+__device__ void wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
 /// Waits for all but the last `Pending` commits, which must cover those into `sums`.
 template <int Pending, int Groups>
 __device__ void wait(float (&sums)[Groups][4]) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+  wait<Pending>();
   pin(sums);
 }
 

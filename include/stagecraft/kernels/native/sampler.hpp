@@ -7,6 +7,7 @@
 #include <functional>
 #include <span>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "stagecraft/kernels/common/sampling_calls.hpp"
@@ -87,27 +88,42 @@ inline void apply_rules(const logit_rules& rules, std::span<float> logits) {
     logits[token] = rules.apply(logits[token], token, records[token]);
 }
 
+/// Gives the log-probabilities of one row's tokens.
+class log_softmax {
+ public:
+  explicit log_softmax(std::span<const float> logits)
+      : logits_(logits), largest_(largest_of(logits)), total_(largest_ > -INFINITY ? mass_from(logits, 0, mass_) : 0) {}
+
+  token_logprob operator()(token_id token) const {
+    if (!(largest_ > -INFINITY) || token == no_token) return {};
+    return {token, mass_.logprob(logits_[token], total_)};
+  }
+
+  void list_best(std::span<token_logprob> top) const {
+    std::vector<ranked_token::bits> best(top.size() + 1);  // In order, with a spare place at the end.
+    for (token_id token = 0; token < std::ssize(logits_) && !top.empty(); ++token) {
+      best.back() = ranked_token::make(logits_[token], token);
+      for (std::size_t i = top.size(); i > 0 && best[i] > best[i - 1]; --i) std::swap(best[i], best[i - 1]);
+    }
+    for (std::size_t i = 0; i < top.size(); ++i) top[i] = (*this)(ranked_token::token_of(best[i]));
+  }
+
+ private:
+  std::span<const float> logits_;
+  float largest_;
+  token_mass mass_{largest_, 1};
+  token_mass::units total_;
+};
+
 /// The log-probabilities of a row's drawn tokens, and its best ones.
 template <class T>
 void write_logprobs(const sampling_call<T>& call, std::size_t row, std::span<const float> logits) {
-  const float largest = largest_of(logits);
-  const bool usable = largest > -INFINITY;
-  const token_mass mass(largest, 1);
-  const token_mass::units total = usable ? mass_from(logits, 0, mass) : 0;
-  const auto describe = [&](token_id token) {
-    return usable && token != no_token ? token_logprob{token, mass.logprob(logits[token], total)}
-                                       : token_logprob{};
-  };
+  const log_softmax describe(logits);
   if (call.logprobs != nullptr) {
     for (std::size_t i = row * call.samples; i < (row + 1) * call.samples; ++i)
       call.logprobs[i] = describe(call.tokens[i]).logprob;
   }
-  std::vector<ranked_token::bits> ranks(std::max<std::size_t>(logits.size(), call.top_count));
-  for (token_id token = 0; token < std::ssize(logits); ++token)
-    ranks[token] = ranked_token::make(logits[token], token);
-  std::ranges::partial_sort(ranks, ranks.begin() + call.top_count, std::greater<>());
-  for (int i = 0; i < call.top_count; ++i)
-    call.top[(row * call.top_count) + i] = describe(ranked_token::token_of(ranks[i]));
+  describe.list_best({call.top + (row * call.top_count), static_cast<std::size_t>(call.top_count)});
 }
 
 /// Draws tokens from each row of logits, on the calling thread.
@@ -139,6 +155,32 @@ void sample_tokens(const sampling_call<T>& call, Processor&& processor = {}) {
       call.tokens[(static_cast<std::size_t>(row) * call.samples) + sample] = draw(logits, request, sample);
     if (call.wants_logprobs()) write_logprobs(call, row, given);
   }
+}
+
+/// One output of a model's `sample` op. `choose(logits, request)` does what `draw` does.
+void sample_output(const sample_call& call, const batch_view& batch, int output, const auto& choose) {
+  const output_request& request = batch.requests[output];
+  const int position = batch.positions[request.token];
+  const std::size_t vocabulary = call.logits.width;
+  const std::span<const float> raw(call.logits.row<float>(output), vocabulary);
+  std::span<const float> logits = raw;
+  if (batch.has_rules && !batch.rules[output].is_neutral()) {
+    logit_rules rules = batch.rules[output];
+    std::vector<token_id> past(rules.prompt.size + rules.output.size);
+    for (int i = 0; i < std::ssize(past); ++i) past[i] = batch.past_token(output, i);
+    rules.prompt.data = past.data();
+    rules.output.data = past.data() + rules.prompt.size;
+    const std::span<float> adjusted(call.scratch + (output * vocabulary), vocabulary);
+    std::ranges::copy(raw, adjusted.begin());
+    apply_rules(rules, adjusted);
+    logits = adjusted;
+  }
+  const token_id token = choose(logits, sampling_request{request.sampling, position});
+  batch.publish(output, token);
+  if (request.logprobs < 0) return;
+  const log_softmax describe(raw);
+  batch.results[output].logprob = describe(request.target == no_token ? token : request.target).logprob;
+  describe.list_best({batch.top + (std::ptrdiff_t{output} * most_top_logprobs), static_cast<std::size_t>(request.logprobs)});
 }
 
 }  // namespace stagecraft::native_kernels

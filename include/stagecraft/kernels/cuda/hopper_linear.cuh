@@ -1,0 +1,228 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+
+#include "stagecraft/kernels/cuda/box_output.cuh"
+#include "stagecraft/kernels/cuda/launch.cuh"
+#include "stagecraft/kernels/cuda/linear_block.cuh"
+#include "stagecraft/kernels/cuda/wgmma.cuh"
+
+/// A linear for many tokens on wgmma. Two warps keep a ring of chunks full through the copy engine, and one
+/// or two warp groups multiply them, each for 64 rows of the weight. They add in the order of `linear_few`.
+namespace stagecraft::cuda_kernels {
+
+struct linear_maps {
+  CUtensorMap weights;  ///< A row is a tile of 16, and a box one chunk of each of a block's tiles.
+  CUtensorMap inputs;
+  CUtensorMap residual;
+  CUtensorMap output;
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+/// A warp's way through the ring. It loads one chunk's weights while the products of another are under way.
+template <class T, int Tokens>
+class chunk_reader {
+ public:
+  using operands = uint4[4];
+
+  __device__ chunk_reader(const linear_block<Tokens>& block, int warp)
+      : block_(block), own_((warp * 4 * warp_size) + lane_index()) {}
+
+  /// Waits for the next chunk, and loads its weights.
+  __device__ void open(operands& next) const {
+    block_.filled(cursor_.slot).wait(cursor_.phase);
+    load(next);
+  }
+
+  /// sums = the products of the next `chunks`. `first` is from `open`, before and, if `more` follow, after.
+  __device__ void multiply(float (&sums)[Tokens / 8][4], operands& first, int chunks, bool more) {
+    int done = 0;
+    int previous = 0;
+    const auto is_last = [&](const operands& weights, operands& next) {
+      const std::uint64_t inputs = wgmma::describe_swizzled(block_.inputs(cursor_.slot));
+      wgmma::fence();
+#pragma unroll
+      for (int step = 0; step < 4; ++step)
+        wgmma::multiply_add<T, Tokens, false>(sums, weights[step], inputs + (step * 2), 0, step > 0 || done > 0);
+      wgmma::commit();
+      wgmma::wait<1>();
+      block_.release(previous, done > 0);
+      previous = cursor_.slot;
+      cursor_.advance(block_.tiling.stages);
+      const bool last = ++done == chunks;
+      if (more || !last) block_.filled(cursor_.slot).wait(cursor_.phase);
+      load(next);
+      return last;
+    };
+    operands second;
+    wgmma::pin(sums);
+#pragma unroll 1
+    while (!is_last(first, second) && !is_last(second, first)) {
+    }
+    wgmma::wait<0>(sums);
+    block_.release(previous);
+    if (chunks % 2 == 1) load(first);  // Copying `second` instead would make ptxas serialise the products.
+  }
+
+ private:
+  __device__ void load(operands& weights) const {
+    const uint4* const fragments = reinterpret_cast<const uint4*>(block_.weights(cursor_.slot)) + own_;
+#pragma unroll
+    for (int step = 0; step < 4; ++step) weights[step] = fragments[step * warp_size];
+  }
+
+  const linear_block<Tokens>& block_;
+  int own_;
+  ring_cursor cursor_;
+};
+
+/// The blocks of a split have each summed one slice. Each owns some of the tokens, and adds all the blocks'
+/// sums for those to the first of its `totals`, in order.
+template <int Split, int Tokens>
+__device__ void exchange_slices(const linear_block<Tokens>& block, int round, const float (&sums)[Tokens / 8][4],
+                                float (&totals)[Tokens / 8][4]) {
+  constexpr int owned = ceil_div(Tokens / 8, Split);  // Groups of eight tokens.
+  constexpr int warp_vectors = Split * owned * warp_size;
+  const bool owns = block.rank() * owned < Tokens / 8;
+  float4* const inbox =  // [warp][block][group][lane]
+      reinterpret_cast<float4*>(block.inbox()) + (thread_index() / warp_size * warp_vectors) + lane_index();
+  if (round > 0) block.added().wait((round - 1) & 1);
+  if (thread_index() == 0) block.received().arrive_expecting(owns ? block.tiling.inbox_bytes : 0);
+#pragma unroll
+  for (int group = 0; group < Tokens / 8; ++group) {
+    cluster::send(group / owned, inbox + (block.rank() * owned * warp_size), group % owned * warp_size, sums[group],
+                  block.received());
+  }
+  block.received().wait(round & 1);
+#pragma unroll
+  for (int i = 0; i < Split * owned; ++i) {
+    const float4 part = inbox[i * warp_size];
+    float(&total)[4] = totals[i % owned];
+    total[0] += part.x;
+    total[1] += part.y;
+    total[2] += part.z;
+    total[3] += part.w;
+  }
+  if ((round + 1) * Split == gpu_layout::slices) return;
+  __syncwarp();
+  cluster::arrive(cluster::address_in(lane_index() % Split, block.added().address()), lane_index() < Split);
+}
+
+template <class T, int Tokens, class Tail>
+__device__ void multiply_tiles(const linear_block<Tokens>& block, int warp, const linear_call<Tail>& call) {
+  const int group = warp / warp_group::warps;
+  chunk_reader<T, Tokens> reader(block, warp);
+  int phase = 0;
+  block.each_tile([&](const auto& place) {
+    float totals[Tokens / 8][4] = {};
+    float sums[Tokens / 8][4];
+    typename chunk_reader<T, Tokens>::operands weights;
+    [[maybe_unused]] int round = 0;
+    wait_for_inputs();
+    reader.open(weights);
+    block.each_slice([&](int first, int end, bool more) {
+      reader.multiply(sums, weights, end - first, more);
+      if constexpr (tile_choice::is_narrow(Tokens)) {
+        if (block.split() == 2) return exchange_slices<2>(block, round++, sums, totals);
+        if (block.split() == 4) return exchange_slices<4>(block, round++, sums, totals);
+        if (block.split() == 8) return exchange_slices<8>(block, round++, sums, totals);
+      }
+#pragma unroll
+      for (int i = 0; i < Tokens / 2; ++i) totals[i / 4][i % 4] += sums[i / 4][i % 4];
+    });
+    const tile_site site = block.site_of(place, group);
+    if (site.count <= 0) return;
+    if (!std::same_as<Tail, epilogue<>> || block.tiling.tail == tail_kind::other) return store_tile<T>(call, totals, site);
+    block.staging_ready(group).wait(phase);
+    phase ^= 1;
+    box_output<T, Tokens, Tail>(call, block.tiling, site).stage(totals);
+    if (is_elected()) block.staged(group).arrive();
+  });
+}
+
+/// One warp fills each group's staging memory with its residual, and later sends the result from there.
+template <int Tokens>
+__device__ void move_boxes(const linear_block<Tokens>& block, const linear_maps& maps, bool has_residual) {
+  const linear_tiling& tiling = block.tiling;
+  prefetch_map(maps.output);
+  if (has_residual) prefetch_map(maps.residual);
+  int phase = 0;
+  block.each_tile([&](const auto& place) {
+    if (block.site_of(place, 0).count <= 0) return;
+    wait_for_inputs();
+#pragma unroll 1
+    for (int group = 0; group < tiling.groups; ++group) {
+      if (is_elected()) fetch_residual(has_residual ? &maps.residual : nullptr, tiling, block.site_of(place, group), block.staging_ready(group));
+    }
+#pragma unroll 1
+    for (int group = 0; group < tiling.groups; ++group) {
+      const tile_site site = block.site_of(place, group);
+      block.staged(group).wait(phase);
+      if (is_elected()) send_result(maps.output, tiling, site);
+    }
+    phase ^= 1;
+    finish_box_stores();
+  });
+}
+
+#endif
+
+/// Empty, and so without static shared memory, unless it is compiled for sm_90a. A narrow one is bounded to
+/// 128 registers, so that two blocks of one group can share a processor.
+template <class T, int Tokens, class Tail>
+__global__ __launch_bounds__(tile_choice::is_narrow(Tokens) ? 512 : 384, 1) void hopper_linear_kernel(
+    [[maybe_unused]] const __grid_constant__ linear_maps maps,
+    [[maybe_unused]] const __grid_constant__ linear_call<Tail> call,
+    [[maybe_unused]] const __grid_constant__ linear_tiling tiling) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  __shared__ typename linear_block<Tokens>::barrier_words words;
+  const linear_block<Tokens> block(tiling, words);
+  const int warp = warp_index();
+  if (warp >= block.warps()) {
+    if constexpr (!tile_choice::is_narrow(Tokens)) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (warp == block.warps()) block.fetch_weights(maps.weights);
+    if (warp == block.warps() + 1) block.fetch_inputs(maps.inputs);
+    if (warp == block.warps() + 2 && tiling.tail != tail_kind::other) move_boxes(block, maps, call.tail.residual.width > 0);
+  } else {
+    if constexpr (!tile_choice::is_narrow(Tokens)) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    multiply_tiles<T>(block, warp, call);
+  }
+#endif
+}
+
+template <class T, class Tail>
+auto hopper_linear_for(int width) {
+  if (width == 32) return &hopper_linear_kernel<T, 32, Tail>;
+  return width == 64 ? &hopper_linear_kernel<T, 64, Tail> : &hopper_linear_kernel<T, 128, Tail>;
+}
+
+/// Whether the kernel was built for this GPU.
+template <class T, class Tail>
+bool has_hopper_linear(launcher& queue) {
+  return queue.attributes_of(hopper_linear_for<T, Tail>(128)).sharedSizeBytes > 0;
+}
+
+template <class T, class Tail>
+void launch_hopper_linear(const linear_call<Tail>& call, const linear_tiling& tiling, launcher& queue) {
+  using namespace gpu_layout;
+  const std::int64_t tile_bytes = std::int64_t{tiling.chunks} * chunk_bytes;
+  linear_maps maps{
+      map_boxes({call.weight.data, CU_TENSOR_MAP_DATA_TYPE_UINT64, ceil_div(call.weight.rows, tile_rows),
+                 tile_bytes / 8, tile_bytes, tiling.groups * warp_group::warps, chunk_bytes / 8,
+                 CU_TENSOR_MAP_SWIZZLE_NONE}),
+      map_boxes({call.input.data, CU_TENSOR_MAP_DATA_TYPE_UINT16, tiling.tokens, call.input.width,
+                 std::int64_t{call.input.width} * 2, tiling.width / (tiling.pairs ? 2 : 1), chunk_columns,
+                 CU_TENSOR_MAP_SWIZZLE_128B}), {}, {}};
+  if (tiling.tail != tail_kind::other) {
+    maps.output = map_output(call.output, tiling);
+    if (call.tail.residual.width > 0) maps.residual = map_output(call.tail.residual, tiling);
+  }
+  queue.launch(hopper_linear_for<T, Tail>(tiling.width),
+               {dim3(tiling.blocks), (tiling.groups + 1) * warp_group::threads, tiling.shared_bytes(),
+                tiling.cluster},
+               maps, call, tiling);
+}
+
+}  // namespace stagecraft::cuda_kernels
