@@ -23,8 +23,8 @@ inline void agree_on_heads(std::string_view op, heads_call& call, const head_sha
   call.shape = shape;
 }
 
-inline tensor launch_heads(auto& plan, heads_call call) {
-  call.output = plan.allocate_like(call.input);
+inline tensor launch_heads(auto& plan, heads_call call, int width) {
+  call.output = plan.allocate(width, call.input.rows, call.input.type);
   plan.launch(call);
   return call.output;
 }
@@ -33,7 +33,7 @@ inline tensor launch_heads(auto& plan, heads_call call) {
 tensor lower_head_wise(auto& plan, const tensor& input, const auto& op) {
   heads_call call{.input = input};
   op.join(plan, call);
-  return launch_heads(plan, call);
+  return launch_heads(plan, call, input.width);
 }
 
 }  // namespace detail

@@ -20,7 +20,7 @@ struct head_transform {
 };
 
 /// Transforms rows of queries, keys and values into `output`, and appends the keys and values to `cache`, if
-/// there is one. `output` may be `input`.
+/// there is one. `output` may be `input`. On the GPU it may also be only as wide as the queries.
 struct heads_call {
   static constexpr std::string_view kernel_name = "heads";
   tensor input = {};

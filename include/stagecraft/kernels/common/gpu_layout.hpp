@@ -83,7 +83,7 @@ inline std::size_t attention_partials(const head_shape& shape, const batch_limit
 
 /// The size of its `counters`.
 inline std::size_t attention_counters(const head_shape& shape, const batch_limits& limits) {
-  return static_cast<std::size_t>(limits.sequences) * shape.heads;
+  return 1 + (static_cast<std::size_t>(limits.sequences) * shape.heads);
 }
 
 /// The type that a checkpoint runs in. fp32 becomes bf16, which has its range.

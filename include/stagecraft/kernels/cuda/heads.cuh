@@ -2,165 +2,171 @@
 
 #include <concepts>
 #include <cstdint>
-#include <numbers>
 #include <string_view>
+#include <type_traits>
 
 #include "stagecraft/kernels/common/attention_calls.hpp"
 #include "stagecraft/kernels/common/gpu_layout.hpp"
+#include "stagecraft/kernels/cuda/head_transform.cuh"
 #include "stagecraft/kernels/cuda/launch.cuh"
-#include "stagecraft/kernels/cuda/warp.cuh"
 
 namespace stagecraft {
 namespace cuda_kernels {
 
-/// One warp applies a `head_transform` at one position, to heads of up to 64 * `Slots` elements. In each slot
-/// a lane has two elements that turn together. Making it needs no input.
+/// A warp's head of eight tokens. Lane `l` has token `l % 8`, and every fourth vector of eight elements from
+/// `l / 8`, so that a store fills whole lines of the cache.
 template <class T, int Slots>
-class warp_transform {
+class head_octet {
  public:
-  struct head {
-    float2 pairs[Slots];
-    std::uint32_t in_order[Slots];  ///< For the norm, whose sum must not depend on the rotation.
+  static constexpr int warps = Slots < 4 ? 16 : 4;  ///< In a block.
+  static constexpr int most_size = 64 * Slots;
+
+  /// For each token and element, padded so that tokens start in different banks.
+  struct turn_table {
+    alignas(16) float cosines[8][most_size + 4];
+    alignas(16) float sines[8][most_size + 4];
   };
+  using staged_rows = uint4[8][(most_size / 8) + 1];
 
-  __device__ warp_transform(const head_transform& settings, int head_size, int position, int planned_length)
-      : settings_(settings), head_size_(head_size), inverse_size_(1 / static_cast<float>(head_size)) {
-    const rotation& rotary = settings.rotary;
+  __device__ head_octet(const T* source, int size) : size_(size) {
+    each([&](uint4& values, int column) { values = *reinterpret_cast<const uint4*>(source + column); });
+  }
+
+  /// Calls `visit(values, column)` for each of this lane's vectors.
+  __device__ void each(auto visit) {
 #pragma unroll
-    for (int slot = 0; slot < Slots; ++slot) {
-      const int pair = min((slot * warp_size) + lane_index(), (head_size / 2) - 1);
-      columns_[slot] = {rotary.first_of(pair), rotary.second_of(pair)};
-      if (norms()) {
-        query_weight_[slot] = load_pair(static_cast<const T*>(settings.query_norm), slot);
-        key_weight_[slot] = load_pair(static_cast<const T*>(settings.key_norm), slot);
-      }
-      if (pair >= rotary.pairs) continue;
-      // The angle is rounded as transformers rounds it, and then brought into one turn without further loss.
-      const double turns = __fmul_rn(static_cast<float>(position), rotary.frequency(pair, planned_length)) *
-                           (std::numbers::inv_pi / 2);
-      float2& turn = turn_[slot];
-      sincospif(static_cast<float>(2 * (turns - rint(turns))), &turn.y, &turn.x);
-      turn = {turn.x * rotary.multiplier, turn.y * rotary.multiplier};
+    for (int i = 0; i < 2 * Slots; ++i) {
+      if (const int column = (i * 32) + (lane_index() / 8 * 8); column < size_) visit(vectors_[i], column);
     }
   }
 
-  [[nodiscard]] __device__ head load(const T* source) const {
-    head values{};
+  __device__ void normalize(const T* weight, float epsilon) {
+    float sums[2][4] = {};
 #pragma unroll
-    for (int slot = 0; slot < Slots; ++slot) {
-      values.pairs[slot] = load_pair(source, slot);
-      if (norms() && has(slot))
-        values.in_order[slot] =
-            reinterpret_cast<const std::uint32_t*>(source)[(slot * warp_size) + lane_index()];
-    }
-    return values;
-  }
-
-  __device__ void apply(head& values, bool is_query) const {
-    if (norms()) normalize(values, is_query);
+    for (int i = 0; i < 2 * Slots; ++i) {
+      const std::uint32_t words[] = {vectors_[i].x, vectors_[i].y, vectors_[i].z, vectors_[i].w};
 #pragma unroll
-    for (int slot = 0; slot < Slots; ++slot) {
-      if ((slot * warp_size) + lane_index() >= settings_.rotary.pairs) continue;
-      const auto [x, y] = values.pairs[slot];
-      const auto [cosine, sine] = turn_[slot];
-      values.pairs[slot] = {fmaf(x, cosine, -__fmul_rn(y, sine)), fmaf(y, cosine, __fmul_rn(x, sine))};
+      for (int word = 0; word < 4; ++word) sums[i % 2][word] = add_squares<T>(sums[i % 2][word], words[word]);
     }
-  }
-
-  /// Stores column `c` at `target[index(c)]`.
-  __device__ void store(const head& values, T* target, auto index) const {
+    float totals[4];
 #pragma unroll
-    for (int slot = 0; slot < Slots; ++slot) {
-      if (!has(slot)) continue;
-      target[index(columns_[slot].x)] = values.pairs[slot].x;
-      target[index(columns_[slot].y)] = values.pairs[slot].y;
+    for (int word = 0; word < 4; ++word) {
+      totals[word] = sums[0][word] + sums[1][word];
+      totals[word] += __shfl_xor_sync(all_lanes, totals[word], 16);
+      totals[word] += __shfl_xor_sync(all_lanes, totals[word], 8);
     }
-  }
-
-  /// Stores a head as row `row` of a run in the cache's layout.
-  __device__ void store_cached(const head& values, T* run, int row, bool is_value) const {
-    store(values, run + gpu_layout::key_index(row, 0, head_size_), [&](unsigned column) {
-      return gpu_layout::key_index(0, (is_value ? gpu_layout::value_column(column) : column) % 256, 0);
+    const float scale = head_scale((totals[0] + totals[2]) + (totals[1] + totals[3]), 1 / static_cast<float>(size_), epsilon);
+    each([&](uint4& own, int column) {
+      float values[8];
+      float weights[8];
+      unpack8<T>(own, values);
+      load8(weight + column, weights);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values[i] = normed<T>(values[i], scale, weights[i]);
+      own = pack8<T>(values);
     });
   }
 
+  __device__ void rotate(const rotation& rotary, const turn_table& turns, staged_rows& staged) {
+    const int token = lane_index() % 8;
+    each([&](uint4& own, int column) { staged[token][column / 8] = own; });
+    __syncwarp();
+    const T* const row = reinterpret_cast<const T*>(staged[token]);
+    const auto partner_of = [&](int column) {
+      if (rotary.interleaved) return column ^ 1;
+      return column < rotary.pairs ? column + rotary.pairs : column - rotary.pairs;
+    };
+    each([&](uint4& own, int column) {
+      if (column >= 2 * rotary.pairs) return;
+      float values[8];
+      float partners[8];
+      unpack8<T>(own, values);
+      if (!rotary.interleaved && rotary.pairs % 8 == 0) {
+        load8(row + partner_of(column), partners);
+      } else {
+#pragma unroll
+        for (int i = 0; i < 8; ++i) partners[i] = row[partner_of(column + i)];
+      }
+#pragma unroll
+      for (int i = 0; i < 8; i += 4) {
+        const float4 cosine = *reinterpret_cast<const float4*>(&turns.cosines[token][column + i]);
+        const float4 sine = *reinterpret_cast<const float4*>(&turns.sines[token][column + i]);
+        const float cosines[] = {cosine.x, cosine.y, cosine.z, cosine.w};
+        const float sines[] = {sine.x, sine.y, sine.z, sine.w};
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          if (column + i + j < 2 * rotary.pairs) values[i + j] = turned(values[i + j], partners[i + j], cosines[j], sines[j]);
+        }
+      }
+      own = pack8<T>(values);
+    });
+  }
+
+  /// Puts the elements in the order of `gpu_layout::value_column`.
+  __device__ void shuffle_values() {
+    const bool second = lane_index() / 8 % 2 == 1;
+#pragma unroll
+    for (uint4& own : vectors_) {
+      const std::uint32_t low = __shfl_xor_sync(all_lanes, second ? own.x : own.y, 8);
+      const std::uint32_t high = __shfl_xor_sync(all_lanes, second ? own.z : own.w, 8);
+      own = second ? uint4{low, high, own.y, own.w} : uint4{own.x, own.z, low, high};
+    }
+  }
+
  private:
-  [[nodiscard]] __device__ bool norms() const { return settings_.query_norm != nullptr; }
-  [[nodiscard]] __device__ bool has(int slot) const {
-    return 2 * ((slot * warp_size) + lane_index()) < head_size_;
-  }
-  [[nodiscard]] __device__ float2 load_pair(const T* source, int slot) const {
-    return {source[columns_[slot].x], source[columns_[slot].y]};
-  }
-
-  __device__ void normalize(head& values, bool is_query) const {
-    float sum = 0;
-#pragma unroll
-    for (const std::uint32_t bits : values.in_order) {
-      const float2 pair = unpack<T>(bits);
-      sum = fmaf(pair.x, pair.x, fmaf(pair.y, pair.y, sum));
-    }
-    const float scale = rsqrtf(fmaf(warp_sum(sum), inverse_size_, settings_.epsilon));
-#pragma unroll
-    for (int slot = 0; slot < Slots; ++slot) {
-      const float2 weight = is_query ? query_weight_[slot] : key_weight_[slot];
-      float2& pair = values.pairs[slot];
-      pair = {round_to<T>(pair.x * scale * weight.x), round_to<T>(pair.y * scale * weight.y)};
-    }
-  }
-
-  const head_transform& settings_;
-  int head_size_;
-  float inverse_size_;
-  int2 columns_[Slots];
-  float2 query_weight_[Slots] = {};
-  float2 key_weight_[Slots] = {};
-  float2 turn_[Slots] = {};  ///< The cosine and the sine.
+  int size_;
+  uint4 vectors_[2 * Slots] = {};
 };
 
-inline constexpr int heads_warps = 4;
-
-/// A block for each token.
+/// The grid is (runs of eight tokens, runs of heads).
 template <class T, int Slots>
-__global__ __launch_bounds__(heads_warps* warp_size) void heads_kernel(
+__global__ __launch_bounds__(head_octet<T, Slots>::warps* warp_size, 2) void heads_kernel(
     const __grid_constant__ heads_call call, const __grid_constant__ batch_view batch) {
-  using transform_type = warp_transform<T, Slots>;
+  using octet = head_octet<T, Slots>;
+  __shared__ typename octet::turn_table turns;
+  __shared__ typename octet::staged_rows staged[octet::warps];
   let_next_kernel_start();
-  const int token = static_cast<int>(blockIdx.x);
+  const int wanted_token = (static_cast<int>(blockIdx.x) * 8) + (lane_index() % 8);
+  const int token = min(wanted_token, batch.tokens - 1);
   const int position = batch.positions[token];
   const int sequence = batch.sequence_of[token];
+  const rotation& rotary = call.transform.rotary;
+#pragma unroll 1
+  for (int pair = thread_index() / 8; pair < rotary.pairs; pair += octet::warps * 4) {
+    const auto [cosine, sine] = turn_of(rotary, pair, position, rotary.longest_short > 0 ? batch.planned_length(sequence) : 0);
+    turns.cosines[lane_index() % 8][rotary.first_of(pair)] = turns.cosines[lane_index() % 8][rotary.second_of(pair)] = cosine;
+    turns.sines[lane_index() % 8][rotary.first_of(pair)] = -sine;
+    turns.sines[lane_index() % 8][rotary.second_of(pair)] = sine;
+  }
   const int size = call.shape.head_size;
-  const transform_type transform(call.transform, size, position, batch.planned_length(sequence));
   const int first_key = call.shape.heads;
   const int first_value = first_key + call.shape.kv_heads;
   const int heads = first_value + call.shape.kv_heads;
-  const bool appends = call.cache.keys != nullptr;
-  const std::int64_t run = appends ? call.cache.offset(batch.pages_of(sequence), position / 8 * 8, 0) : 0;
+  const int warp = warp_index();
+  const int head = (static_cast<int>(blockIdx.y) * octet::warps) + warp;
+  const bool is_value = head >= first_value;
+  const bool appends = call.cache.keys != nullptr && head >= first_key;
+  T* const cached = !appends ? nullptr
+                             : static_cast<T*>(is_value ? call.cache.values : call.cache.keys) + (position % 8 * 8) +
+                                   call.cache.offset(batch.pages_of(sequence), position / 8 * 8, head - (is_value ? first_value : first_key));
   wait_for_inputs();
+  octet values(call.input.row<T>(token) + (min(head, heads - 1) * size), size);
+  __syncthreads();
+  if (head >= heads) return;
 
-  constexpr int together = Slots < 4 ? 4 : 2;  // Heads whose loads are in flight at once.
-#pragma unroll 1
-  for (int first = warp_index() * together; first < heads; first += heads_warps * together) {
-    typename transform_type::head values[together];
-#pragma unroll
-    for (int i = 0; i < together; ++i)
-      values[i] = transform.load(call.input.row<T>(token) + (min(first + i, heads - 1) * size));
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < together; ++i) {
-      const int head = first + i;
-      if (head >= heads) break;
-      const bool is_value = head >= first_value;
-      if (!is_value) transform.apply(values[i], head < first_key);
-      transform.store(values[i], call.output.row<T>(token) + (head * size),
-                      [](int column) { return column; });
-      if (!appends || head < first_key) continue;
-      const std::int64_t kv_head = head - (is_value ? first_value : first_key);
-      T* const pool = static_cast<T*>(is_value ? call.cache.values : call.cache.keys);
-      transform.store_cached(values[i], pool + run + (kv_head * call.cache.page_tokens * size), position % 8,
-                             is_value);
-    }
+  if (!is_value) {
+    const void* weight = head < first_key ? call.transform.query_norm : call.transform.key_norm;
+    if (weight != nullptr) values.normalize(static_cast<const T*>(weight), call.transform.epsilon);
+    if (rotary.pairs > 0) values.rotate(rotary, turns, staged[warp]);
   }
+  const bool exists = token == wanted_token;
+  if (exists && head * size < call.output.width) {
+    T* const output = call.output.row<T>(token) + (head * size);
+    values.each([&](const uint4& own, int column) { *reinterpret_cast<uint4*>(output + column) = own; });
+  }
+  if (!appends) return;
+  if (is_value) values.shuffle_values();
+  if (exists) values.each([&](const uint4& own, int column) { *reinterpret_cast<uint4*>(cached + gpu_layout::key_index(0, column, 0)) = own; });
 }
 
 /// Throws unless the kernels can use the cache for these heads.
@@ -197,11 +203,16 @@ void transform_heads(const heads_call& call, const batch_view& batch, launcher& 
           "heads: head_dim is {}; the cuda back end needs a multiple of 16 up to 256", size);
   require_transform_fits(call.transform, call.shape);
   require_rows<T>("heads", call.input, call.shape.qkv_width());
-  require_rows<T>("heads", call.output, call.shape.qkv_width());
+  if (call.output.width != call.shape.query_width()) require_rows<T>("heads", call.output, call.shape.qkv_width());
+  require_rows<T>("heads", call.output, call.shape.query_width());
   if (call.cache.keys != nullptr) require_cache_fits(call.cache, call.shape);
   if (batch.tokens == 0) return;
-  queue.launch(size <= 64 ? &heads_kernel<T, 1> : (size <= 128 ? &heads_kernel<T, 2> : &heads_kernel<T, 4>),
-               {dim3(batch.tokens), heads_warps * warp_size}, call, batch);
+  const auto launch = [&]<int Slots>(std::integral_constant<int, Slots>) {
+    constexpr int warps = head_octet<T, Slots>::warps;
+    queue.launch(heads_kernel<T, Slots>, {dim3(ceil_div(batch.tokens, 8), ceil_div(call.shape.qkv_width() / size, warps)), warps * warp_size}, call, batch);
+  };
+  if (size <= 64) return launch(std::integral_constant<int, 1>{});
+  size <= 128 ? launch(std::integral_constant<int, 2>{}) : launch(std::integral_constant<int, 4>{});
 }
 
 }  // namespace cuda_kernels

@@ -109,16 +109,27 @@ class block_norm {
   int stride_;
 };
 
-template <class T>
-__global__ __launch_bounds__(slice_threads) void norm_kernel(const __grid_constant__ norm_call call) {
+template <class T, int Rows>
+__global__ __launch_bounds__(slice_threads) void norm_kernel(const __grid_constant__ norm_call call, int rows) {
   let_next_kernel_start();
   const int warp = warp_index();
-  const column_slice slice(call.input.width, warp);
-  const int row = static_cast<int>(blockIdx.x);
-  const block_norm<T, 1> normalize(call.norm, call.input.width, warp, slice.count, 1, 0);
+  const int width = call.input.width;
+  const column_slice slice(width, warp);
+  const int row = static_cast<int>(blockIdx.x) * Rows;
+  const block_norm<T, Rows> normalize(call.norm, width, warp, slice.count, min(Rows, rows - row), width);
+  const T* const weight = static_cast<const T*>(call.norm.weight) + slice.first;
+  if (lane_index() * 16 < slice.count) asm volatile("prefetch.global.L1 [%0];" ::"l"(weight + (lane_index() * 16)));
   wait_for_inputs();
-  normalize(call.input.row<T>(row) + slice.first, static_cast<const T*>(call.norm.weight) + slice.first,
-            static_cast<const T*>(call.norm.bias) + slice.first, call.output.row<T>(row) + slice.first);
+  normalize(call.input.row<T>(row) + slice.first, weight, static_cast<const T*>(call.norm.bias) + slice.first,
+            call.output.row<T>(row) + slice.first);
+}
+
+/// Rows that would not all be resident at once go four to a block.
+template <class T>
+void launch_norm(const norm_call& call, const step& on) {
+  const int rows = on.batch.rows_of(call.input);
+  const int together = rows > 4 * on.queue->processors() ? 4 : 1;
+  on.queue->launch(together == 4 ? &norm_kernel<T, 4> : &norm_kernel<T, 1>, {dim3(ceil_div(rows, together)), slice_threads}, call, rows);
 }
 
 inline void require_whole_vectors(std::string_view op, const tensor& values) {
@@ -132,10 +143,7 @@ template <std::same_as<norm_call> Call>
 auto kernel_for(cuda /*backend*/, const Call& call) {
   using namespace cuda_kernels;
   require_whole_vectors("norm", call.input);
-  const auto kernel = for_type(call.input.type, []<class T>(T) { return &norm_kernel<T>; });
-  return [kernel](const Call& bound, const step& on) {
-    on.queue->launch(kernel, {dim3(on.batch.rows_of(bound.input)), slice_threads}, bound);
-  };
+  return for_type(call.input.type, []<class T>(T) { return &launch_norm<T>; });
 }
 
 }  // namespace stagecraft

@@ -21,6 +21,9 @@ struct split_geometry {
   int slots = 0;
   bool appends = false;   ///< The call is a `decode_attention_call`.
   int prefetch_keys = 0;  ///< How many to bring into L2 while the kernel before still runs.
+  int tiles = 0;          ///< KV heads times tiles of queries.
+  int splits = 0;         ///< Parts that share a sequence's segments.
+  int parts = 0;          ///< Tiles times sequences times splits.
 };
 
 /// The segments that one of `splits` blocks takes: one each if there are enough blocks, else about equal
@@ -48,95 +51,148 @@ struct segment_share {
   [[nodiscard]] __device__ bool is_all() const { return end - begin == all_end - all_begin; }
 };
 
-/// The grid is (KV heads x tiles of queries, sequences, blocks that share the segments).
+/// What a block does at a time: one tile of queries, over its share of the segments.
+template <int HeadSize>
+struct split_part {
+  query_tile tile;  ///< Empty if there is no more.
+  segment_share share;
+  segment_records<HeadSize> records;
+  const int* pages;
+  int planned_length;
+
+  [[nodiscard]] __device__ int begin_key() const { return max(gpu_layout::segment_start(share.begin), tile.first_key); }
+  [[nodiscard]] __device__ int end_key() const { return min(gpu_layout::segment_start(share.end), tile.end_key); }
+};
+
+/// The parts that the fetching warp has claimed. They are the same for all threads, and here take no registers.
+template <int HeadSize>
+struct claimed_parts {
+  static constexpr int slots = 3;
+  split_part<HeadSize>* parts;
+  ring_barriers barriers;
+};
+
+/// Rounds end at multiples of their size, so none crosses the end of a segment.
+__device__ inline int round_end(const split_geometry& geometry, int key, int end_key) {
+  return min((key | (geometry.round_keys - 1)) + 1, end_key);
+}
+
+/// One warp claims the block's parts and fetches their keys and values, so that the next part's are under way
+/// while the others finish this one.
 template <class T, int HeadSize, class Variant>
-__global__ __launch_bounds__(split_block::threads, HeadSize <= 128 ? 2 : 1) void split_attention_kernel(
-    const __grid_constant__ decode_attention_call<Variant> call, const __grid_constant__ batch_view batch,
-    const __grid_constant__ split_geometry geometry) {
+__device__ void fetch_parts(const decode_attention_call<Variant>& call, const batch_view& batch, const split_geometry& geometry,
+                            const claimed_parts<HeadSize>& claimed, kv_ring<T, HeadSize>& ring) {
+  constexpr int key_tile = gpu_layout::key_tile(HeadSize);
+  const head_shape& shape = call.shape;
+  // Each claim that is in range is followed by one increment, so the counter wraps to zero with the last.
+  const auto claim_another = [&] {
+    if (geometry.parts == gridDim.x) return gridDim.x;
+    wait_for_inputs();
+    return gridDim.x + __shfl_sync(all_lanes, lane_index() == 0 ? atomicInc(call.counters, geometry.parts - 1) : 0, 0);
+  };
+  ring_cursor next;
+  const auto announce = [&](const split_part<HeadSize>& part) {
+    claimed.barriers.wait_until_empty(next);
+    if (lane_index() == 0) {
+      claimed.parts[next.slot] = part;
+      claimed.barriers.full(next.slot).arrive();
+    }
+    next.advance(claimed_parts<HeadSize>::slots);
+  };
+#pragma unroll 1
+  for (unsigned claim = blockIdx.x; claim < geometry.parts; claim = claim_another()) {
+    const auto index = static_cast<int>(claim % geometry.tiles);
+    const auto sequence = static_cast<int>(claim / geometry.tiles % batch.sequences);
+    split_part<HeadSize> part{};
+    part.pages = batch.pages_of(sequence);
+    part.tile = query_tile::make(batch, shape, call.variant, key_tile, sequence, index % shape.kv_heads, index / shape.kv_heads,
+                                 split_block::queries);
+    if (part.tile.count <= 0) continue;
+    part.share = segment_share(part.tile, static_cast<int>(claim / geometry.tiles / batch.sequences), geometry.splits);
+    if (part.share.begin == part.share.end) continue;
+    part.planned_length = batch.planned_length(sequence);
+    if (!part.share.is_all())
+      part.records = segment_records<HeadSize>::of(call.partials, shape.heads, batch.positions, part.tile.first_token);
+    announce(part);
+
+    const int begin_key = part.begin_key();
+    const int end_key = part.end_key();
+    const int cached = part.tile.length - (geometry.appends ? 1 : 0);
+    if (!geometry.appends && geometry.prefetch_keys > 0) {
+      for (const void* pool : {call.cache.keys, call.cache.values})
+        ring.prefetch(call.cache, {pool, part.pages, part.tile.kv_head, begin_key, min(end_key - begin_key, geometry.prefetch_keys)});
+    }
+#pragma unroll 1
+    for (int key = begin_key, item = 0; key < end_key; item ^= 1) {
+      const int rows = round_up(round_end(geometry, key, end_key) - key, key_tile);
+      ring.template push<false>(call.cache,
+                                {item == 0 ? call.cache.keys : call.cache.values, part.pages, part.tile.kv_head, key,
+                                 min(rows, cached - key), geometry.appends},
+                                rows, geometry.tiles == shape.kv_heads, geometry.appends || key != begin_key || item == 1);
+      if (item == 1) key = round_end(geometry, key, end_key);
+    }
+  }
+  announce({});
+  finish_copies();
+}
+
+/// The last block to finish a part of a tile merges all their segments.
+template <class T, int HeadSize, class Variant>
+__device__ void merge_parts(const decode_attention_call<Variant>& call, const split_part<HeadSize>& part, int warp) {
+  using block = split_block;
+  __shared__ bool merges;
+  const auto& [tile, share, records, pages, planned_length] = part;
+  block::sync();
+  if (thread_index() == 0)
+    merges = is_last_arrival(call.counters[1 + (tile.sequence * call.shape.heads) + tile.head_of(0)], share.end - share.begin,
+                             share.all_end - share.all_begin);
+  block::sync();
+  if (!merges) return;
+  constexpr int spans = ceil_div(HeadSize, 2 * warp_size);
+#pragma unroll 1
+  for (int i = warp; i < tile.count * spans; i += block::warps) {
+    const int head = tile.head_of(0) + (i / spans);
+    const int column = ((i % spans * warp_size) + lane_index()) * 2;
+    const auto [sums, reference, weight] = records.merge(share.all_begin, share.all_end, head, min(column, HeadSize - 2));
+    const float scale = final_scale(call.variant, head, reference, weight);
+    T* const output = call.output.template row<T>(tile.first_token) + (head * HeadSize);
+    if (column < HeadSize) *reinterpret_cast<std::uint32_t*>(output + column) = pack<T>(sums.x * scale, sums.y * scale);
+  }
+}
+
+/// The eight computing warps' work on one part.
+template <class T, int HeadSize, class Variant>
+__device__ void attend_part(const decode_attention_call<Variant>& call, const split_geometry& geometry,
+                            const split_part<HeadSize>& part, kv_ring<T, HeadSize>& ring, int warp) {
   using block = split_block;
   using sums_type = segment_sums<T, HeadSize, Variant>;
   using gpu_layout::segment_start;
   constexpr int key_tile = gpu_layout::key_tile(HeadSize);
-  __shared__ ring_barriers::storage barriers;
   __shared__ typename sums_type::exchange exchange;
   __shared__ uint4 added[2][HeadSize / 8];  // The new key and value, in the order of a row of the cache.
-  __shared__ bool merges;
-  // These are the same for the whole block, and here they take no registers.
-  __shared__ query_tile tile;
-  __shared__ segment_share share;
-  __shared__ segment_records<HeadSize> records;
-  let_next_kernel_start();
+  const query_tile& tile = part.tile;
+  const segment_share& share = part.share;
   const head_shape& shape = call.shape;
-  const int sequence = static_cast<int>(blockIdx.y);
-  const query_tile own_tile = query_tile::make(batch, shape, call.variant, key_tile, sequence,
-                                               static_cast<int>(blockIdx.x) % shape.kv_heads,
-                                               static_cast<int>(blockIdx.x) / shape.kv_heads, block::queries);
-  if (own_tile.count <= 0) return;
-  const segment_share own_share(own_tile, static_cast<int>(blockIdx.z), static_cast<int>(gridDim.z));
-  if (own_share.begin == own_share.end) return;
-  if (thread_index() == 0) {
-    tile = own_tile;
-    share = own_share;
-  }
-  const int* pages = batch.pages_of(sequence);
-  const int warp = warp_index();
   const int lane = lane_index();
-
   T* const query_rows = reinterpret_cast<T*>(dynamic_shared());
   uint4* const operands = reinterpret_cast<uint4*>(query_rows + (block::queries * HeadSize));
-  kv_ring<T, HeadSize> ring(reinterpret_cast<T*>(operands) + (block::queries * geometry.round_keys), barriers,
-                            block::warps, geometry.slots, geometry.round_keys);
-  if (geometry.appends) {
-    for (int i = thread_index(); i < block::queries * HeadSize / 8; i += block::threads)
-      reinterpret_cast<uint4*>(query_rows)[i] = {0, 0, 0, 0};
-  }
-  __syncthreads();
-
-  // Rounds end at multiples of their size, so none crosses the end of a segment.
-  const int begin_key = max(segment_start(share.begin), tile.first_key);
-  const int end_key = min(segment_start(share.end), tile.end_key);
-  const auto round_end = [&](int key) { return min((key | (geometry.round_keys - 1)) + 1, end_key); };
-
-  if (warp == block::warps) {
-    const int cached = tile.length - (geometry.appends ? 1 : 0);
-    if (!geometry.appends) {
-      for (const void* pool : {call.cache.keys, call.cache.values})
-        ring.prefetch(call.cache, {pool, pages, tile.kv_head, begin_key,
-                                   min(end_key - begin_key, geometry.prefetch_keys)});
-    }
-#pragma unroll 1
-    for (int key = begin_key, item = 0; key < end_key; item ^= 1) {
-      const int rows = round_up(round_end(key) - key, key_tile);
-      ring.template push<false>(call.cache,
-                                {item == 0 ? call.cache.keys : call.cache.values, pages, tile.kv_head, key,
-                                 min(rows, cached - key), geometry.appends},
-                                rows, gridDim.x == shape.kv_heads,
-                                geometry.appends || key != begin_key || item == 1);
-      if (item == 1) key = round_end(key);
-    }
-    return finish_copies();
-  }
+  const int begin_key = part.begin_key();
+  const int end_key = part.end_key();
 
   // In a fused decode, the last two warps make the new key and value.
   using transform_type = warp_transform<T, ceil_div(HeadSize, 64)>;
   const bool adds_row = geometry.appends && end_key == tile.end_key && warp >= block::warps - 2;
   const bool is_value = warp == block::warps - 1;
-  const transform_type transform(call.transform, HeadSize, tile.first_position,
-                                 batch.planned_length(sequence));
+  const transform_type transform(call.transform, HeadSize, tile.first_position, part.planned_length);
   const auto add_row = [&](T* run, int row) {
     if (lane < HeadSize / 8)
       *reinterpret_cast<uint4*>(run + gpu_layout::key_index(row, lane * 8, HeadSize)) = added[is_value][lane];
   };
-  if (warp == 0 && !share.is_all()) {
-    const auto found =
-        segment_records<HeadSize>::of(call.partials, shape.heads, batch.positions, tile.first_token);
-    if (lane == 0) records = found;
-  }
   const lane_queries queries = tile.of_lane(0);
   const T* const input = call.input.template row<T>(tile.first_token);
   const int first_head = tile.head_of(0);
   T* const cache_run = static_cast<T*>(is_value ? call.cache.values : call.cache.keys) +
-                       call.cache.offset(pages, tile.first_position / 8 * 8, tile.kv_head);
+                       call.cache.offset(part.pages, tile.first_position / 8 * 8, tile.kv_head);
   wait_for_inputs();
 
   if (geometry.appends) {
@@ -167,7 +223,7 @@ __global__ __launch_bounds__(split_block::threads, HeadSize <= 128 ? 2 : 1) void
   int index = share.begin;
 #pragma unroll 1
   for (int key = begin_key; key < end_key;) {
-    const int next_key = round_end(key);
+    const int next_key = round_end(geometry, key, end_key);
     const ring_cursor keys = ring.take();
     const ring_cursor values = ring.take();
     if (adds_row && next_key == end_key) {
@@ -193,7 +249,7 @@ __global__ __launch_bounds__(split_block::threads, HeadSize <= 128 ? 2 : 1) void
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         if ((lane / 4) + (half * 8) >= tile.count) continue;
-        float* const record = records.at(index, queries.head[half]);
+        float* const record = part.records.at(index, queries.head[half]);
         segment.each_part(warp, half, [&](int column, const float4& sums) {
           *reinterpret_cast<float4*>(record + column) = sums;
         });
@@ -224,23 +280,35 @@ __global__ __launch_bounds__(split_block::threads, HeadSize <= 128 ? 2 : 1) void
     }
     return;
   }
-  block::sync();
-  if (thread_index() == 0)
-    merges = is_last_arrival(call.counters[(sequence * shape.heads) + tile.head_of(0)],
-                             share.end - share.begin, share.all_end - share.all_begin);
-  block::sync();
-  if (!merges) return;
-  constexpr int spans = ceil_div(HeadSize, 2 * warp_size);
+  merge_parts<T>(call, part, warp);
+}
+
+/// A block starts with the part of its own index, and then claims others until none is left.
+template <class T, int HeadSize, class Variant>
+__global__ __launch_bounds__(split_block::threads, HeadSize <= 128 ? 2 : 1) void split_attention_kernel(
+    const __grid_constant__ decode_attention_call<Variant> call, const __grid_constant__ batch_view batch,
+    const __grid_constant__ split_geometry geometry) {
+  using block = split_block;
+  __shared__ ring_barriers::storage barriers[2];
+  __shared__ split_part<HeadSize> parts[claimed_parts<HeadSize>::slots];
+  let_next_kernel_start();
+  T* const query_rows = reinterpret_cast<T*>(dynamic_shared());
+  kv_ring<T, HeadSize> ring(query_rows + (block::queries * (HeadSize + geometry.round_keys)), barriers[0], block::warps,
+                            geometry.slots, geometry.round_keys);
+  const claimed_parts<HeadSize> claimed{parts, {barriers[1], 1, block::warps}};
+  if (geometry.appends) {
+    for (int i = thread_index(); i < block::queries * HeadSize / 8; i += block::threads)
+      reinterpret_cast<uint4*>(query_rows)[i] = {0, 0, 0, 0};
+  }
+  __syncthreads();
+  const int warp = warp_index();
+  if (warp == block::warps) return fetch_parts(call, batch, geometry, claimed, ring);
 #pragma unroll 1
-  for (int i = warp; i < tile.count * spans; i += block::warps) {
-    const int head = tile.head_of(0) + (i / spans);
-    const int column = ((i % spans * warp_size) + lane) * 2;
-    const auto [sums, reference, weight] =
-        records.merge(share.all_begin, share.all_end, head, min(column, HeadSize - 2));
-    const float scale = final_scale(call.variant, head, reference, weight);
-    T* const output = call.output.template row<T>(tile.first_token) + (head * HeadSize);
-    if (column < HeadSize)
-      *reinterpret_cast<std::uint32_t*>(output + column) = pack<T>(sums.x * scale, sums.y * scale);
+  for (ring_cursor claim;; claim.advance(claimed_parts<HeadSize>::slots)) {
+    claimed.barriers.wait_until_full(claim);
+    if (parts[claim.slot].tile.count <= 0) return;
+    attend_part(call, geometry, parts[claim.slot], ring, warp);
+    claimed.barriers.release(claim.slot);
   }
 }
 
@@ -262,22 +330,24 @@ void launch_split_attention(const decode_attention_call<Variant>& call, bool app
 
   // Blocks that have a processor to themselves take its memory. More than that run in twos.
   constexpr int static_bytes = 4 * 1024;
-  const bool alone = std::int64_t{tiles} * batch.sequences * splits <= queue.processors();
-  const bool streams = context > splits * 2 * key_tile;
+  const std::int64_t parts = std::int64_t{tiles} * batch.sequences * splits;
+  require(parts < (1 << 30), "attention: {} tiles of queries are more than the limit of 2^30", parts);
+  const bool alone = parts <= queue.processors();
+  const bool streams = !alone || context > splits * 2 * key_tile;
   const int room = ((alone ? queue.shared_bytes() : (queue.shared_bytes() - 1024) / 2)) - static_bytes;
   const auto bytes = [](int round_keys, int slots) {
     return 2 * ((block::queries * (HeadSize + round_keys)) + (slots * round_keys * HeadSize));
   };
   // A prefetch takes 16 x 1024 from 26.2 us to 23.9, but only adds traffic when blocks queue.
-  split_geometry geometry{call.score_scale(), 2 * key_tile, 2, appends, alone ? 512 : 0};
+  split_geometry geometry{call.score_scale(), 2 * key_tile, 2, appends, alone ? 512 : 0, tiles, splits, static_cast<int>(parts)};
   if (bytes(geometry.round_keys, 2) > room || (streams && bytes(geometry.round_keys, 4) > room))
     geometry.round_keys = key_tile;
-  while (context > splits * geometry.round_keys && geometry.slots < ring_barriers::most_slots &&
+  while ((!alone || context > splits * geometry.round_keys) && geometry.slots < ring_barriers::most_slots &&
          bytes(geometry.round_keys, geometry.slots + 1) <= room)
     ++geometry.slots;
   queue.launch(
       split_attention_kernel<T, HeadSize, Variant>,
-      {dim3(tiles, batch.sequences, splits), block::threads, bytes(geometry.round_keys, geometry.slots)},
+      {dim3(std::min(geometry.parts, 2 * queue.processors())), block::threads, bytes(geometry.round_keys, geometry.slots)},
       call, batch, geometry);
 }
 

@@ -93,10 +93,8 @@ __device__ float2 unpack(std::uint32_t pair) {
   }
 }
 
-/// Eight values in one 16-byte access.
 template <class T>
-__device__ void load8(const T* source, float (&values)[8]) {
-  const uint4 bits = *reinterpret_cast<const uint4*>(source);
+__device__ void unpack8(const uint4 bits, float (&values)[8]) {
   const std::uint32_t words[] = {bits.x, bits.y, bits.z, bits.w};
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -107,9 +105,19 @@ __device__ void load8(const T* source, float (&values)[8]) {
 }
 
 template <class T>
+__device__ uint4 pack8(const float (&values)[8]) {
+  return {pack<T>(values[0], values[1]), pack<T>(values[2], values[3]), pack<T>(values[4], values[5]), pack<T>(values[6], values[7])};
+}
+
+/// Eight values in one 16-byte access.
+template <class T>
+__device__ void load8(const T* source, float (&values)[8]) {
+  unpack8<T>(*reinterpret_cast<const uint4*>(source), values);
+}
+
+template <class T>
 __device__ void store8(T* target, const float (&values)[8]) {
-  *reinterpret_cast<uint4*>(target) = {pack<T>(values[0], values[1]), pack<T>(values[2], values[3]),
-                                       pack<T>(values[4], values[5]), pack<T>(values[6], values[7])};
+  *reinterpret_cast<uint4*>(target) = pack8<T>(values);
 }
 
 /// Elements of a tensor that holds `T` or, as logits do, fp32.
