@@ -41,7 +41,7 @@ __device__ float normed(float value, float scale, float weight) {
 }
 
 /// One warp applies a `head_transform` at one position, to heads of up to 64 * `Slots` elements. In each slot
-/// a lane has two elements that turn together. Making it needs no input.
+/// a lane has two elements that turn together. Making it needs no input but the `turn_of` each pair.
 template <class T, int Slots>
 class warp_transform {
  public:
@@ -50,7 +50,7 @@ class warp_transform {
     std::uint32_t in_order[Slots];  ///< For the norm, whose sum must not depend on the rotation.
   };
 
-  __device__ warp_transform(const head_transform& settings, int head_size, int position, int planned_length)
+  __device__ warp_transform(const head_transform& settings, int head_size, const float2* turns)
       : settings_(settings), head_size_(head_size), inverse_size_(1 / static_cast<float>(head_size)) {
     const rotation& rotary = settings.rotary;
 #pragma unroll
@@ -61,7 +61,7 @@ class warp_transform {
         query_weight_[slot] = load_pair(static_cast<const T*>(settings.query_norm), slot);
         key_weight_[slot] = load_pair(static_cast<const T*>(settings.key_norm), slot);
       }
-      if (pair < rotary.pairs) turn_[slot] = turn_of(rotary, pair, position, planned_length);
+      if (pair < rotary.pairs) turn_[slot] = turns[pair];
     }
   }
 

@@ -118,7 +118,7 @@ class head_octet {
   uint4 vectors_[2 * Slots] = {};
 };
 
-/// The grid is (runs of eight tokens, runs of heads).
+/// The grid is (runs of eight tokens, blocks that share their heads).
 template <class T, int Slots>
 __global__ __launch_bounds__(head_octet<T, Slots>::warps* warp_size, 2) void heads_kernel(
     const __grid_constant__ heads_call call, const __grid_constant__ batch_view batch) {
@@ -131,6 +131,8 @@ __global__ __launch_bounds__(head_octet<T, Slots>::warps* warp_size, 2) void hea
   const int position = batch.positions[token];
   const int sequence = batch.sequence_of[token];
   const rotation& rotary = call.transform.rotary;
+  const int size = call.shape.head_size;
+  const std::int64_t run = call.cache.keys == nullptr ? 0 : call.cache.offset(batch.pages_of(sequence), position / 8 * 8, 0) + (position % 8 * 8);
 #pragma unroll 1
   for (int pair = thread_index() / 8; pair < rotary.pairs; pair += octet::warps * 4) {
     const auto [cosine, sine] = turn_of(rotary, pair, position, rotary.longest_short > 0 ? batch.planned_length(sequence) : 0);
@@ -138,35 +140,34 @@ __global__ __launch_bounds__(head_octet<T, Slots>::warps* warp_size, 2) void hea
     turns.sines[lane_index() % 8][rotary.first_of(pair)] = -sine;
     turns.sines[lane_index() % 8][rotary.second_of(pair)] = sine;
   }
-  const int size = call.shape.head_size;
+  __syncthreads();
+  wait_for_inputs();
+
   const int first_key = call.shape.heads;
   const int first_value = first_key + call.shape.kv_heads;
-  const int heads = first_value + call.shape.kv_heads;
   const int warp = warp_index();
-  const int head = (static_cast<int>(blockIdx.y) * octet::warps) + warp;
-  const bool is_value = head >= first_value;
-  const bool appends = call.cache.keys != nullptr && head >= first_key;
-  T* const cached = !appends ? nullptr
-                             : static_cast<T*>(is_value ? call.cache.values : call.cache.keys) + (position % 8 * 8) +
-                                   call.cache.offset(batch.pages_of(sequence), position / 8 * 8, head - (is_value ? first_value : first_key));
-  wait_for_inputs();
-  octet values(call.input.row<T>(token) + (min(head, heads - 1) * size), size);
-  __syncthreads();
-  if (head >= heads) return;
-
-  if (!is_value) {
-    const void* weight = head < first_key ? call.transform.query_norm : call.transform.key_norm;
-    if (weight != nullptr) values.normalize(static_cast<const T*>(weight), call.transform.epsilon);
-    if (rotary.pairs > 0) values.rotate(rotary, turns, staged[warp]);
-  }
   const bool exists = token == wanted_token;
-  if (exists && head * size < call.output.width) {
-    T* const output = call.output.row<T>(token) + (head * size);
-    values.each([&](const uint4& own, int column) { *reinterpret_cast<uint4*>(output + column) = own; });
+#pragma unroll 1
+  for (int head = (static_cast<int>(blockIdx.y) * octet::warps) + warp; head < first_value + call.shape.kv_heads;
+       head += static_cast<int>(gridDim.y) * octet::warps) {
+    octet values(call.input.row<T>(token) + (head * size), size);
+    const bool is_value = head >= first_value;
+    if (!is_value) {
+      const void* weight = head < first_key ? call.transform.query_norm : call.transform.key_norm;
+      if (weight != nullptr) values.normalize(static_cast<const T*>(weight), call.transform.epsilon);
+      if (rotary.pairs > 0) values.rotate(rotary, turns, staged[warp]);
+    }
+    __syncwarp();  // The last token's spare lanes have read what its own may overwrite.
+    if (exists && head * size < call.output.width) {
+      T* const output = call.output.row<T>(token) + (head * size);
+      values.each([&](const uint4& own, int column) { *reinterpret_cast<uint4*>(output + column) = own; });
+    }
+    if (call.cache.keys == nullptr || head < first_key) continue;
+    if (is_value) values.shuffle_values();
+    T* const cached = static_cast<T*>(is_value ? call.cache.values : call.cache.keys) + run +
+                      (std::int64_t{head - (is_value ? first_value : first_key)} * call.cache.page_tokens * size);
+    if (exists) values.each([&](const uint4& own, int column) { *reinterpret_cast<uint4*>(cached + gpu_layout::key_index(0, column, 0)) = own; });
   }
-  if (!appends) return;
-  if (is_value) values.shuffle_values();
-  if (exists) values.each([&](const uint4& own, int column) { *reinterpret_cast<uint4*>(cached + gpu_layout::key_index(0, column, 0)) = own; });
 }
 
 /// Throws unless the kernels can use the cache for these heads.
@@ -209,7 +210,9 @@ void transform_heads(const heads_call& call, const batch_view& batch, launcher& 
   if (batch.tokens == 0) return;
   const auto launch = [&]<int Slots>(std::integral_constant<int, Slots>) {
     constexpr int warps = head_octet<T, Slots>::warps;
-    queue.launch(heads_kernel<T, Slots>, {dim3(ceil_div(batch.tokens, 8), ceil_div(call.shape.qkv_width() / size, warps)), warps * warp_size}, call, batch);
+    const int runs = ceil_div(batch.tokens, 8);
+    const int shares = std::clamp(queue.processors() * 32 / warps / runs, 1, ceil_div(call.shape.qkv_width() / size, warps));
+    queue.launch(heads_kernel<T, Slots>, {dim3(runs, shares), warps * warp_size}, call, batch);
   };
   if (size <= 64) return launch(std::integral_constant<int, 1>{});
   size <= 128 ? launch(std::integral_constant<int, 2>{}) : launch(std::integral_constant<int, 4>{});

@@ -117,19 +117,33 @@ __global__ __launch_bounds__(slice_threads) void norm_kernel(const __grid_consta
   const column_slice slice(width, warp);
   const int row = static_cast<int>(blockIdx.x) * Rows;
   const block_norm<T, Rows> normalize(call.norm, width, warp, slice.count, min(Rows, rows - row), width);
-  const T* const weight = static_cast<const T*>(call.norm.weight) + slice.first;
-  if (lane_index() * 16 < slice.count) asm volatile("prefetch.global.L1 [%0];" ::"l"(weight + (lane_index() * 16)));
+  // The weight, the bias and the rows are staged, so that all their loads are in flight at once.
+  T* const staged = reinterpret_cast<T*>(dynamic_shared()) + slice.first;
+  const auto stage = [&](int index, const void* source) {
+#pragma unroll 1
+    for (int column = lane_index() * 8; column < slice.count; column += warp_size * 8)
+      copy_async(staged + (index * width) + column, static_cast<const T*>(source) + slice.first + column);
+  };
+  stage(Rows, call.norm.weight);
+  if (call.norm.bias != nullptr) stage(Rows + 1, call.norm.bias);
   wait_for_inputs();
-  normalize(call.input.row<T>(row) + slice.first, weight, static_cast<const T*>(call.norm.bias) + slice.first,
-            call.output.row<T>(row) + slice.first);
+#pragma unroll
+  for (int i = 0; i < Rows; ++i) {
+    if (row + i < rows) stage(i, call.input.row<T>(row + i));
+  }
+  finish_copies();
+  normalize(staged, staged + (Rows * width), staged + ((Rows + 1) * width), call.output.row<T>(row) + slice.first);
 }
 
 /// Rows that would not all be resident at once go four to a block.
 template <class T>
 void launch_norm(const norm_call& call, const step& on) {
   const int rows = on.batch.rows_of(call.input);
-  const int together = rows > 4 * on.queue->processors() ? 4 : 1;
-  on.queue->launch(together == 4 ? &norm_kernel<T, 4> : &norm_kernel<T, 1>, {dim3(ceil_div(rows, together)), slice_threads}, call, rows);
+  const auto bytes = [&](int together) { return (together + (call.norm.bias != nullptr ? 2 : 1)) * call.input.width * 2; };
+  const int room = on.queue->shared_bytes() - 1024;
+  require(bytes(1) <= room, "norm: a row of {} does not fit in shared memory", call.input.width);
+  const int together = rows > 4 * on.queue->processors() && 2 * bytes(4) <= room ? 4 : 1;
+  on.queue->launch(together == 4 ? &norm_kernel<T, 4> : &norm_kernel<T, 1>, {dim3(ceil_div(rows, together)), slice_threads, bytes(together)}, call, rows);
 }
 
 inline void require_whole_vectors(std::string_view op, const tensor& values) {

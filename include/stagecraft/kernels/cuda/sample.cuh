@@ -51,17 +51,20 @@ __global__ __launch_bounds__(Threads) void sample_kernel(const __grid_constant__
   const output_request request = batch.requests[output];
   const noisy_score score(request.sampling, batch.positions[request.token]);
   const float* logits = call.logits.row<float>(output);
-  const int first = (static_cast<int>(blockIdx.y) * Threads * Together) + thread_index();
   wait_for_inputs();
 
-  float values[Together];
-#pragma unroll
-  for (int i = 0; i < Together; ++i) values[i] = logits[min(first + (i * Threads), call.logits.width - 1)];
   ranked_token::bits best = 0;
+#pragma unroll 1
+  for (int first = (static_cast<int>(blockIdx.y) * Threads * Together) + thread_index(); first < call.logits.width;
+       first += static_cast<int>(gridDim.y) * Threads * Together) {
+    float values[Together];
 #pragma unroll
-  for (int i = 0; i < Together; ++i) {
-    const token_id token = min(first + (i * Threads), call.logits.width - 1);
-    best = max(best, ranked_token::make(score(values[i], token), token));
+    for (int i = 0; i < Together; ++i) values[i] = logits[min(first + (i * Threads), call.logits.width - 1)];
+#pragma unroll
+    for (int i = 0; i < Together; ++i) {
+      const token_id token = min(first + (i * Threads), call.logits.width - 1);
+      best = max(best, ranked_token::make(score(values[i], token), token));
+    }
   }
   best = reduce(storage).Reduce(best, ::cuda::maximum<>{});
   sample_state& state = call.states[output];
@@ -90,7 +93,8 @@ auto kernel_for(cuda /*backend*/, const Call& /*call*/) {
     if (on.batch.has_filters) {
       launch_draw(*on.queue, logits_view<float>{drawn.logits.template row<float>(0), outputs, raw.vocabulary}, rows);
     } else {
-      on.queue->launch(sample_kernel<threads, together>, {dim3(outputs, ceil_div(raw.vocabulary, threads * together)), threads}, drawn,
+      const int blocks = std::clamp(on.queue->processors() * 8 / outputs, 1, ceil_div(raw.vocabulary, threads * together));
+      on.queue->launch(sample_kernel<threads, together>, {dim3(outputs, blocks), threads}, drawn,
                        on.batch);
     }
     if (on.batch.has_logprobs) on.queue->launch(logprobs_kernel<float, batch_rows>, team_for_each_row(outputs), raw, rows);

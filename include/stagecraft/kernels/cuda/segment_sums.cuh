@@ -10,7 +10,7 @@ namespace stagecraft::cuda_kernels {
 struct split_block {
   static constexpr int warps = 8;
   static constexpr int workers = warps * warp_size;
-  static constexpr int threads = workers + warp_size;
+  static constexpr int threads = workers + (2 * warp_size);
   static constexpr int queries = 16;
   static constexpr int warp_keys = 32;
 
@@ -97,8 +97,8 @@ class segment_sums {
     return {scales[0][0], scales[0][1], scales[1][0], scales[1][1]};
   }
 
-  /// Adds the values of tile `part` of the round.
-  __device__ void add(int part, float2 scale, const T* values, int warp, const exchange& shared,
+  /// Adds the values of tile `part` of the round, but reads no 16 that lie wholly past `count`.
+  __device__ void add(int part, int count, float2 scale, const T* values, int warp, const exchange& shared,
                       const uint4* operands) {
     const int lane = lane_index();
     weights.total[0] = __fmul_rn(weights.total[0], scale.x);
@@ -119,7 +119,8 @@ class segment_sums {
 #pragma unroll
       for (int step = 0; step < tile / 16; ++step) {
         const uint4 a = operands[(((part * tile / 16) + step) * warp_size) + lane];
-        const uint4 b = load_matrices<true>(value + (step * 16 * HeadSize));
+        // Their weights are zero, so the first 16 can stand in for them.
+        const uint4 b = load_matrices<true>(value + (step * 16 < count ? step * 16 * HeadSize : 0));
         multiply_add<T>(sums[span][0], a, b.x, b.y);
         multiply_add<T>(sums[span][1], a, b.z, b.w);
       }

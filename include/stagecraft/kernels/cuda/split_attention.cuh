@@ -10,7 +10,7 @@
 #include "stagecraft/kernels/cuda/segment_sums.cuh"
 
 /// Attention for 16 queries at a time, on mma.sync: decode on every GPU, and prefill on those without wgmma.
-/// One warp fetches rounds of up to two key tiles. Eight more split a round by keys for the scores, and then
+/// One warp claims work, and one fetches rounds of up to two key tiles. Eight more split a round by keys for the scores, and then
 /// by columns for the values, so that each sum still runs over the keys in order. In decode, several blocks
 /// may share a sequence's segments, and the last to finish merges them.
 namespace stagecraft::cuda_kernels {
@@ -58,18 +58,33 @@ struct split_part {
   segment_share share;
   segment_records<HeadSize> records;
   const int* pages;
-  int planned_length;
+  std::int64_t new_run;  ///< Where the cache keeps the eight rows round the new one.
 
   [[nodiscard]] __device__ int begin_key() const { return max(gpu_layout::segment_start(share.begin), tile.first_key); }
   [[nodiscard]] __device__ int end_key() const { return min(gpu_layout::segment_start(share.end), tile.end_key); }
 };
 
-/// The parts that the fetching warp has claimed. They are the same for all threads, and here take no registers.
+/// The parts that a block has claimed. They are the same for all threads, and here take no registers.
 template <int HeadSize>
 struct claimed_parts {
   static constexpr int slots = 3;
   split_part<HeadSize>* parts;
+  float2 (*turns)[HeadSize / 2];  ///< For each slot, of the new token.
   ring_barriers barriers;
+
+  /// The fetching warp ends a phase when it has nearly finished a part.
+  [[nodiscard]] __device__ phase_barrier wanted() const { return barriers.full(slots); }
+
+  /// Calls `work(part, turns)` for each, as a reading warp.
+  __device__ void each(auto work) const {
+#pragma unroll 1
+    for (ring_cursor claim;; claim.advance(slots)) {
+      barriers.wait_until_full(claim);
+      if (parts[claim.slot].tile.count <= 0) return;
+      work(parts[claim.slot], turns[claim.slot]);
+      barriers.release(claim.slot);
+    }
+  }
 };
 
 /// Rounds end at multiples of their size, so none crosses the end of a segment.
@@ -77,11 +92,10 @@ __device__ inline int round_end(const split_geometry& geometry, int key, int end
   return min((key | (geometry.round_keys - 1)) + 1, end_key);
 }
 
-/// One warp claims the block's parts and fetches their keys and values, so that the next part's are under way
-/// while the others finish this one.
+/// One warp claims the block's parts, each just in time for its keys to follow the last one's without a gap.
 template <class T, int HeadSize, class Variant>
-__device__ void fetch_parts(const decode_attention_call<Variant>& call, const batch_view& batch, const split_geometry& geometry,
-                            const claimed_parts<HeadSize>& claimed, kv_ring<T, HeadSize>& ring) {
+__device__ void claim_parts(const decode_attention_call<Variant>& call, const batch_view& batch, const split_geometry& geometry,
+                            const claimed_parts<HeadSize>& claimed) {
   constexpr int key_tile = gpu_layout::key_tile(HeadSize);
   const head_shape& shape = call.shape;
   // Each claim that is in range is followed by one increment, so the counter wraps to zero with the last.
@@ -91,8 +105,16 @@ __device__ void fetch_parts(const decode_attention_call<Variant>& call, const ba
     return gridDim.x + __shfl_sync(all_lanes, lane_index() == 0 ? atomicInc(call.counters, geometry.parts - 1) : 0, 0);
   };
   ring_cursor next;
+  int phase = 0;
   const auto announce = [&](const split_part<HeadSize>& part) {
     claimed.barriers.wait_until_empty(next);
+    const rotation& rotary = call.transform.rotary;
+#pragma unroll 1
+    for (int pair = lane_index(); pair < (part.tile.count > 0 ? rotary.pairs : 0); pair += warp_size) {
+      claimed.turns[next.slot][pair] =
+          turn_of(rotary, pair, part.tile.first_position, rotary.longest_short > 0 ? batch.planned_length(part.tile.sequence) : 0);
+    }
+    __syncwarp();
     if (lane_index() == 0) {
       claimed.parts[next.slot] = part;
       claimed.barriers.full(next.slot).arrive();
@@ -110,30 +132,53 @@ __device__ void fetch_parts(const decode_attention_call<Variant>& call, const ba
     if (part.tile.count <= 0) continue;
     part.share = segment_share(part.tile, static_cast<int>(claim / geometry.tiles / batch.sequences), geometry.splits);
     if (part.share.begin == part.share.end) continue;
-    part.planned_length = batch.planned_length(sequence);
+    if (geometry.appends) part.new_run = call.cache.offset(part.pages, part.tile.first_position / 8 * 8, part.tile.kv_head);
     if (!part.share.is_all())
       part.records = segment_records<HeadSize>::of(call.partials, shape.heads, batch.positions, part.tile.first_token);
     announce(part);
-
-    const int begin_key = part.begin_key();
-    const int end_key = part.end_key();
-    const int cached = part.tile.length - (geometry.appends ? 1 : 0);
-    if (!geometry.appends && geometry.prefetch_keys > 0) {
-      for (const void* pool : {call.cache.keys, call.cache.values})
-        ring.prefetch(call.cache, {pool, part.pages, part.tile.kv_head, begin_key, min(end_key - begin_key, geometry.prefetch_keys)});
+    if (geometry.parts == gridDim.x) break;
+    // Under load, a trip to the L2 cache would cost the other warps as long as a round.
+    const int page = (part.begin_key() / call.cache.page_tokens) + (lane_index() * 8);
+    if (page * call.cache.page_tokens < part.end_key()) prefetch_near(part.pages + page);
+    wait_for_inputs();
+    if (geometry.appends) {
+      const T* const input = call.input.template row<T>(part.tile.first_token);
+      for (int i = lane_index() * 16; i < part.tile.count * HeadSize; i += warp_size * 16)
+        prefetch_near(input + (part.tile.head_of(0) * HeadSize) + i);
+      if (const int i = lane_index() % 16 * 16; i < HeadSize)
+        prefetch_near(input + ((shape.heads + (lane_index() / 16 * shape.kv_heads) + part.tile.kv_head) * HeadSize) + i);
     }
-#pragma unroll 1
-    for (int key = begin_key, item = 0; key < end_key; item ^= 1) {
-      const int rows = round_up(round_end(geometry, key, end_key) - key, key_tile);
-      ring.template push<false>(call.cache,
-                                {item == 0 ? call.cache.keys : call.cache.values, part.pages, part.tile.kv_head, key,
-                                 min(rows, cached - key), geometry.appends},
-                                rows, geometry.tiles == shape.kv_heads, geometry.appends || key != begin_key || item == 1);
-      if (item == 1) key = round_end(geometry, key, end_key);
-    }
+    claimed.wanted().wait(phase);
+    phase ^= 1;
   }
   announce({});
-  finish_copies();
+}
+
+/// Another fetches a part's keys and values. Those past the last are masked, and left as they are.
+template <class T, int HeadSize, class Variant>
+__device__ void fetch_part(const decode_attention_call<Variant>& call, const split_geometry& geometry,
+                           const split_part<HeadSize>& part, kv_ring<T, HeadSize>& ring, phase_barrier wanted) {
+  const int begin_key = part.begin_key();
+  const int end_key = part.end_key();
+  const int cached = part.tile.length - (geometry.appends ? 1 : 0);
+  if (!geometry.appends && geometry.prefetch_keys > 0) {
+    for (const void* pool : {call.cache.keys, call.cache.values})
+      ring.prefetch(call.cache, {pool, part.pages, part.tile.kv_head, begin_key, min(end_key - begin_key, geometry.prefetch_keys)});
+  }
+  bool has_asked = false;
+#pragma unroll 1
+  for (int key = begin_key, item = 0; key < end_key; item ^= 1) {
+    if (!has_asked && end_key - key <= 3 * geometry.round_keys) {
+      has_asked = true;
+      if (lane_index() == 0) wanted.arrive();
+    }
+    const int rows = round_up(round_end(geometry, key, end_key) - key, 16);
+    ring.template push<false>(call.cache,
+                              {item == 0 ? call.cache.keys : call.cache.values, part.pages, part.tile.kv_head, key,
+                               min(rows, cached - key), geometry.appends},
+                              rows, geometry.tiles == call.shape.kv_heads, geometry.appends || key != begin_key || item == 1);
+    if (item == 1) key = round_end(geometry, key, end_key);
+  }
 }
 
 /// The last block to finish a part of a tile merges all their segments.
@@ -141,7 +186,7 @@ template <class T, int HeadSize, class Variant>
 __device__ void merge_parts(const decode_attention_call<Variant>& call, const split_part<HeadSize>& part, int warp) {
   using block = split_block;
   __shared__ bool merges;
-  const auto& [tile, share, records, pages, planned_length] = part;
+  const auto& [tile, share, records, pages, new_run] = part;
   block::sync();
   if (thread_index() == 0)
     merges = is_last_arrival(call.counters[1 + (tile.sequence * call.shape.heads) + tile.head_of(0)], share.end - share.begin,
@@ -163,7 +208,7 @@ __device__ void merge_parts(const decode_attention_call<Variant>& call, const sp
 /// The eight computing warps' work on one part.
 template <class T, int HeadSize, class Variant>
 __device__ void attend_part(const decode_attention_call<Variant>& call, const split_geometry& geometry,
-                            const split_part<HeadSize>& part, kv_ring<T, HeadSize>& ring, int warp) {
+                            const split_part<HeadSize>& part, const float2* turns, kv_ring<T, HeadSize>& ring, int warp) {
   using block = split_block;
   using sums_type = segment_sums<T, HeadSize, Variant>;
   using gpu_layout::segment_start;
@@ -183,19 +228,16 @@ __device__ void attend_part(const decode_attention_call<Variant>& call, const sp
   using transform_type = warp_transform<T, ceil_div(HeadSize, 64)>;
   const bool adds_row = geometry.appends && end_key == tile.end_key && warp >= block::warps - 2;
   const bool is_value = warp == block::warps - 1;
-  const transform_type transform(call.transform, HeadSize, tile.first_position, part.planned_length);
   const auto add_row = [&](T* run, int row) {
     if (lane < HeadSize / 8)
       *reinterpret_cast<uint4*>(run + gpu_layout::key_index(row, lane * 8, HeadSize)) = added[is_value][lane];
   };
   const lane_queries queries = tile.of_lane(0);
-  const T* const input = call.input.template row<T>(tile.first_token);
-  const int first_head = tile.head_of(0);
-  T* const cache_run = static_cast<T*>(is_value ? call.cache.values : call.cache.keys) +
-                       call.cache.offset(part.pages, tile.first_position / 8 * 8, tile.kv_head);
-  wait_for_inputs();
-
-  if (geometry.appends) {
+  if (geometry.appends && (warp < tile.count || adds_row)) {
+    const transform_type transform(call.transform, HeadSize, turns);
+    const T* const input = call.input.template row<T>(tile.first_token);
+    const int first_head = tile.head_of(0);
+    wait_for_inputs();
     typename transform_type::head vector{};
     if (adds_row)
       vector =
@@ -211,12 +253,15 @@ __device__ void attend_part(const decode_attention_call<Variant>& call, const sp
       transform.store(vector, reinterpret_cast<T*>(added[is_value]),
                       [&](unsigned column) { return is_value ? gpu_layout::value_column(column) : column; });
       __syncwarp();
-      if (tile.first_query == 0) add_row(cache_run, tile.first_position % 8);
+      if (tile.first_query == 0) add_row(static_cast<T*>(is_value ? call.cache.values : call.cache.keys) + part.new_run, tile.first_position % 8);
     }
-  } else if (warp < 2) {
+  } else if (!geometry.appends && warp < 2) {
+    wait_for_inputs();
     tile.request<HeadSize>(query_rows + (warp * 8 * HeadSize), call.input, warp * 8);
     finish_copies();
   }
+
+  wait_for_inputs();
 
   sums_type total;
   sums_type segment;
@@ -237,9 +282,9 @@ __device__ void attend_part(const decode_attention_call<Variant>& call, const sp
         segment.weigh(call.variant, geometry.scale, queries, query_rows, ring.data(keys), key, next_key - key,
                       warp, exchange, operands, [&] { ring.release(keys); });
     ring.wait(values);
-    segment.add(0, {scales.x, scales.y}, ring.data(values), warp, exchange, operands);
+    segment.add(0, next_key - key, {scales.x, scales.y}, ring.data(values), warp, exchange, operands);
     if (next_key - key > key_tile)
-      segment.add(1, {scales.z, scales.w}, ring.data(values), warp, exchange, operands);
+      segment.add(1, next_key - key - key_tile, {scales.z, scales.w}, ring.data(values), warp, exchange, operands);
     ring.release(values);
     key = next_key;
     if (key < end_key && key < segment_start(index + 1)) continue;
@@ -291,25 +336,24 @@ __global__ __launch_bounds__(split_block::threads, HeadSize <= 128 ? 2 : 1) void
   using block = split_block;
   __shared__ ring_barriers::storage barriers[2];
   __shared__ split_part<HeadSize> parts[claimed_parts<HeadSize>::slots];
+  __shared__ float2 turns[claimed_parts<HeadSize>::slots][HeadSize / 2];
   let_next_kernel_start();
   T* const query_rows = reinterpret_cast<T*>(dynamic_shared());
   kv_ring<T, HeadSize> ring(query_rows + (block::queries * (HeadSize + geometry.round_keys)), barriers[0], block::warps,
                             geometry.slots, geometry.round_keys);
-  const claimed_parts<HeadSize> claimed{parts, {barriers[1], 1, block::warps}};
+  const claimed_parts<HeadSize> claimed{parts, turns, {barriers[1], 1, block::warps + 1}};
   if (geometry.appends) {
     for (int i = thread_index(); i < block::queries * HeadSize / 8; i += block::threads)
       reinterpret_cast<uint4*>(query_rows)[i] = {0, 0, 0, 0};
   }
   __syncthreads();
   const int warp = warp_index();
-  if (warp == block::warps) return fetch_parts(call, batch, geometry, claimed, ring);
-#pragma unroll 1
-  for (ring_cursor claim;; claim.advance(claimed_parts<HeadSize>::slots)) {
-    claimed.barriers.wait_until_full(claim);
-    if (parts[claim.slot].tile.count <= 0) return;
-    attend_part(call, geometry, parts[claim.slot], ring, warp);
-    claimed.barriers.release(claim.slot);
+  if (warp > block::warps) return claim_parts<T>(call, batch, geometry, claimed);
+  if (warp == block::warps) {
+    claimed.each([&](const auto& part, const float2* /*turns*/) { fetch_part(call, geometry, part, ring, claimed.wanted()); });
+    return finish_copies();
   }
+  claimed.each([&](const auto& part, const float2* own_turns) { attend_part(call, geometry, part, own_turns, ring, warp); });
 }
 
 template <class T, int HeadSize, class Variant>
@@ -329,7 +373,7 @@ void launch_split_attention(const decode_attention_call<Variant>& call, bool app
   }
 
   // Blocks that have a processor to themselves take its memory. More than that run in twos.
-  constexpr int static_bytes = 4 * 1024;
+  constexpr int static_bytes = (HeadSize <= 128 ? 6 : 8) * 1024;
   const std::int64_t parts = std::int64_t{tiles} * batch.sequences * splits;
   require(parts < (1 << 30), "attention: {} tiles of queries are more than the limit of 2^30", parts);
   const bool alone = parts <= queue.processors();

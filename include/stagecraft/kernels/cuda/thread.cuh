@@ -47,6 +47,9 @@ __device__ inline std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+/// Brings the 32 bytes round an address into this processor's own cache.
+__device__ inline void prefetch_near(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+
 /// Starts copying 16 bytes to shared memory; or zeros, without touching `source`, unless `valid`.
 __device__ inline void copy_async(void* target, const void* source, bool valid = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)), "l"(source),
