@@ -97,7 +97,8 @@ void each_tiling(tail_kind tail, const weight_view& weight, int tokens, int proc
     for (const int width : {64, 32}) {
       for (int split = 1; split <= (can_split ? gpu_layout::slices : 1); split *= 2) {
         offer({.width = width, .groups = groups, .split = split});
-        if (groups == 1) offer({.width = width, .groups = groups, .split = split, .halved = true});
+        // Unsplit, such blocks pair up on some processors and leave others idle: 24 us for 20, in the 8B shape.
+        if (groups == 1 && split > 1) offer({.width = width, .groups = groups, .split = split, .halved = true});
       }
     }
   }
