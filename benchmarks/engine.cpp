@@ -1,4 +1,5 @@
-// Times the engine under load, with random weights. Usage: benchmark_engine steps|busy|overload|scheduling SHAPE
+// Times the engine under load, with random weights. Usage: benchmark_engine steps|busy|overload|scheduling
+// SHAPE
 #include <cuda_runtime.h>
 
 #include <algorithm>
@@ -28,7 +29,9 @@ using namespace stagecraft;
 using cuda_kernels::check;
 using steady = std::chrono::steady_clock;
 
-double seconds_since(steady::time_point start) { return std::chrono::duration<double>(steady::now() - start).count(); }
+double seconds_since(steady::time_point start) {
+  return std::chrono::duration<double>(steady::now() - start).count();
+}
 
 language_model load_shape(const std::string& shape, load_options options = {}) {
   options.backend = backend_choice::cuda;
@@ -38,7 +41,8 @@ language_model load_shape(const std::string& shape, load_options options = {}) {
 /// Passes steps to a model, and calls `mark` before and after it queues each.
 class marked_model : public model {
  public:
-  marked_model(std::unique_ptr<model> inner, std::function<void()> mark) : inner_(std::move(inner)), mark_(std::move(mark)) {}
+  marked_model(std::unique_ptr<model> inner, std::function<void()> mark)
+      : inner_(std::move(inner)), mark_(std::move(mark)) {}
 
   [[nodiscard]] const model_info& info() const override { return inner_->info(); }
   void submit(std::span<const chunk> chunks) override {
@@ -50,7 +54,9 @@ class marked_model : public model {
   [[nodiscard]] const token_logprob* top(int output) const override { return inner_->top(output); }
   std::vector<float> logits(int first, int count) override { return inner_->logits(first, count); }
   void copy_page(int from, int to) override { inner_->copy_page(from, to); }
-  std::vector<tapped_key> trace(const chunk& part, std::span<const tap> taps) override { return inner_->trace(part, taps); }
+  std::vector<tapped_key> trace(const chunk& part, std::span<const tap> taps) override {
+    return inner_->trace(part, taps);
+  }
 
  private:
   std::unique_ptr<model> inner_;
@@ -68,10 +74,14 @@ class traffic {
     for (token_id& id : ids) id = static_cast<token_id>(random_() % vocabulary_);
     return ids;
   }
-  generate_options options() { return {.max_tokens = length(512), .temperature = 0.8F, .top_p = 0.9F, .ignore_eos = true}; }
+  generate_options options() {
+    return {.max_tokens = length(512), .temperature = 0.8F, .top_p = 0.9F, .ignore_eos = true};
+  }
 
  private:
-  int length(int most) { return static_cast<int>(16 * std::pow(most / 16.0, std::uniform_real_distribution()(random_))); }
+  int length(int most) {
+    return static_cast<int>(16 * std::pow(most / 16.0, std::uniform_real_distribution()(random_)));
+  }
 
   int vocabulary_;
   int long_every_;
@@ -81,7 +91,8 @@ class traffic {
 
 /// The time of a step by its size, to show that no size falls off a cliff.
 void time_steps(const std::string& shape) {
-  const std::unique_ptr<model> runner = load_shape(shape, {.max_context = 4096, .max_batch_tokens = 4096}).take_model();
+  const std::unique_ptr<model> runner =
+      load_shape(shape, {.max_context = 4096, .max_batch_tokens = 4096}).take_model();
   std::vector<int> pages(runner->info().limits.pages);
   std::iota(pages.begin(), pages.end(), 0);
   const std::vector<token_id> ids = [&] {
@@ -138,7 +149,8 @@ void time_busy(const std::string& shape) {
   double busy = 0;
   for (std::size_t i = 0; i < marks.size(); i += 2) busy += between(i, i + 1);
   const double all = between(0, marks.size() - 1);
-  std::cout << fmt::format("busy {}: {:.1f}% of {:.1f} s, over {} steps; target 97%\n", shape, 100 * busy / all, all / 1e3, marks.size() / 2);
+  std::cout << fmt::format("busy {}: {:.1f}% of {:.1f} s, over {} steps; target 97%\n", shape,
+                           100 * busy / all, all / 1e3, marks.size() / 2);
 }
 
 struct load_result {
@@ -148,9 +160,10 @@ struct load_result {
   int backlog = 0;
 };
 
-/// Submits whenever `is_due(submitted, seconds)`. Tokens count once, prompts at their first reply token, from the
-/// second second on.
-load_result offer(engine& llm, traffic& requests, double seconds, const std::function<bool(int, double)>& is_due) {
+/// Submits whenever `is_due(submitted, seconds)`. Tokens count once, prompts at their first reply token, from
+/// the second second on.
+load_result offer(engine& llm, traffic& requests, double seconds,
+                  const std::function<bool(int, double)>& is_due) {
   load_result result;
   std::mutex mutex;
   const steady::time_point start = steady::now();
@@ -162,7 +175,8 @@ load_result offer(engine& llm, traffic& requests, double seconds, const std::fun
     }
     const std::vector<token_id> prompt = requests.prompt();
     generate_options options = requests.options();
-    options.on_token = [&, size = static_cast<double>(prompt.size()), last = -1.0](std::size_t, token_id) mutable {
+    options.on_token = [&, size = static_cast<double>(prompt.size()), last = -1.0](std::size_t,
+                                                                                   token_id) mutable {
       const double now = seconds_since(start);
       const double before = std::exchange(last, now);
       if (now < 1 || now > seconds) return;
@@ -183,14 +197,19 @@ load_result offer(engine& llm, traffic& requests, double seconds, const std::fun
 void time_overload(const std::string& shape) {
   language_model llm = load_shape(shape);
   traffic requests(llm.info().vocab_size, 200);
-  const load_result peak = offer(llm, requests, 12, [&](int, double) { return llm.stats().requests < llm.info().limits.sequences + 32; });
-  const load_result over = offer(llm, requests, 60, [&](int submitted, double seconds) { return submitted < 2 * peak.requests_per_second * seconds; });
+  const load_result peak = offer(llm, requests, 12, [&](int, double) {
+    return llm.stats().requests < llm.info().limits.sequences + 32;
+  });
+  const load_result over = offer(llm, requests, 60, [&](int submitted, double seconds) {
+    return submitted < 2 * peak.requests_per_second * seconds;
+  });
   std::cout << fmt::format(
-      "overload {}: peak {:.0f} tokens/s; at twice its {:.0f} requests/s {:.0f} ({:.0f}%, target 90%), with {} left "
+      "overload {}: peak {:.0f} tokens/s; at twice its {:.0f} requests/s {:.0f} ({:.0f}%, target 90%), with "
+      "{} left "
       "and {} preemptions; gaps: median {:.1f} ms, 99% {:.1f} ms (target 100), longest {:.0f} ms\n",
       shape, peak.tokens_per_second, peak.requests_per_second, over.tokens_per_second,
-      100 * over.tokens_per_second / peak.tokens_per_second, over.backlog, llm.stats().preemptions, over.gaps[over.gaps.size() / 2],
-      over.gaps[over.gaps.size() * 99 / 100], over.gaps.back());
+      100 * over.tokens_per_second / peak.tokens_per_second, over.backlog, llm.stats().preemptions,
+      over.gaps[over.gaps.size() / 2], over.gaps[over.gaps.size() * 99 / 100], over.gaps.back());
 }
 
 /// The host's time for a step outside the model's own calls, by the length of the queue.
@@ -200,7 +219,8 @@ void time_scheduling(const std::string& shape) {
     double inside = 0;
     class timed_model final : public marked_model {
      public:
-      timed_model(std::unique_ptr<model> inner, double& total) : marked_model(std::move(inner), [] {}), total_(total) {}
+      timed_model(std::unique_ptr<model> inner, double& total)
+          : marked_model(std::move(inner), [] {}), total_(total) {}
       void submit(std::span<const chunk> chunks) override {
         const steady::time_point start = steady::now();
         marked_model::submit(chunks);
@@ -216,13 +236,15 @@ void time_scheduling(const std::string& shape) {
      private:
       double& total_;
     };
-    engine llm(std::make_unique<timed_model>(load_shape(shape).take_model(), inside), {}, {.background = false});
+    engine llm(std::make_unique<timed_model>(load_shape(shape).take_model(), inside), {},
+               {.background = false});
     traffic requests(llm.info().vocab_size, 1 << 30);
     constexpr int warm = 150;
     constexpr int timed = 200;
     double all = 0;
     for (int step = 0; step < warm + timed; ++step) {
-      for (int i = llm.stats().waiting; i < waiting; ++i) llm.submit(requests.prompt(), requests.options()).future();
+      for (int i = llm.stats().waiting; i < waiting; ++i)
+        llm.submit(requests.prompt(), requests.options()).future();
       if (step == warm) all = inside = 0;
       const steady::time_point start = steady::now();
       llm.step();
@@ -236,9 +258,12 @@ void time_scheduling(const std::string& shape) {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  const std::map<std::string, void (*)(const std::string&)> parts{
-      {"steps", time_steps}, {"busy", time_busy}, {"overload", time_overload}, {"scheduling", time_scheduling}};
-  require(argc == 3 && parts.contains(argv[1]), "usage: benchmark_engine steps|busy|overload|scheduling SHAPE");
+  const std::map<std::string, void (*)(const std::string&)> parts{{"steps", time_steps},
+                                                                  {"busy", time_busy},
+                                                                  {"overload", time_overload},
+                                                                  {"scheduling", time_scheduling}};
+  require(argc == 3 && parts.contains(argv[1]),
+          "usage: benchmark_engine steps|busy|overload|scheduling SHAPE");
   parts.at(argv[1])(argv[2]);
 } catch (const std::exception& problem) {
   std::cerr << problem.what() << '\n';

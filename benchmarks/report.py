@@ -12,6 +12,7 @@ import torch
 import torch_peers
 import transformers
 from attention_rows import attention_rows
+from engine_rows import engine_rows
 from sampling_rows import sampling_rows
 from startup import measure_startup
 
@@ -68,10 +69,12 @@ def gpu_rows(wanted: str) -> Iterator[str]:
             name, 1e3 / ours["decode_tokens_per_s"], peer_ms, 2e3 * streamed_elements(outline) / bandwidth
         )
         yield f"{figures}  target {target}x; with the prompt's time too {whole:.2f}x"
+    yield from engine_rows(wanted, PROGRAM.parent, stagecraft)
     if wanted in "attention":
         yield from attention_rows(PROGRAM.parent)
     if wanted in "sampling":
-        yield from sampling_rows(PROGRAM.parent)
+        yield from engine_rows import engine_rows
+from sampling_rows(PROGRAM.parent)
     yield from (context_row(shape, bandwidth) for shape in GPU_TARGETS if wanted in f"context {shape}")
     if wanted in "startup llama-3.2-1b":
         yield measure_startup(PROGRAM, stagecraft("inspect", "llama-3.2-1b"))

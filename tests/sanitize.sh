@@ -1,10 +1,17 @@
 #!/usr/bin/env bash
-# Usage: tests/sanitize.sh
-# Runs GPU tests under each of compute-sanitizer's tools, after tests/run.sh has built them. Set STAGECRAFT_BIN
-# if the programs are not in build/bin.
+# Usage: tests/sanitize.sh gpu|host
+# gpu:  runs GPU tests under each of compute-sanitizer's tools, after tests/run.sh has built them. Set
+#       STAGECRAFT_BIN if the programs are not in build/bin.
+# host: builds the engine's tests, with their soak, and runs them under the address and thread sanitizers.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 bin=${STAGECRAFT_BIN:-build/bin}
+
+if [[ ${1:-gpu} == host ]]; then
+  cmake --build build --target sanitized_engine_address sanitized_engine_thread
+  "$bin/sanitized_engine_address" --gtest_brief=1
+  exec setarch --addr-no-randomize "$bin/sanitized_engine_thread" --gtest_brief=1
+fi
 
 # Usage: check TOOL COMMAND...
 check() {
@@ -20,7 +27,9 @@ for tool in memcheck initcheck synccheck; do
   check $tool "$bin/test_models" --gtest_filter='*Prefill*llama_bf*:*Scores*gpt2_float16:*Decode*qwen3_bf*' &
   jobs+=($!)
 done
-check memcheck "$bin/test_kernels" --gtest_filter='GpuAttention.*:-*Segments*:*Past32*' &
+check memcheck "$bin/test_kernels" --gtest_filter='GpuAttention.*:*GpuLinear*:-*Segments*:*Past32*' &
+jobs+=($!)
+check memcheck "$bin/test_api" --gtest_filter='*Requests.[BT]*float16:*ACachedPrefix*float16' &
 jobs+=($!)
 # racecheck is too slow for more than a few steps.
 check racecheck "$bin/test_kernels" --gtest_filter='GpuAttention.Small' &

@@ -42,8 +42,8 @@ struct bench_command {
     command.callback([this] { run(); });
   }
 
-  /// Prefill lasts until a whole batch has its first tokens. Decode is timed from then until a sequence ends, so
-  /// that every step has the whole batch; or to the very end, if that leaves too few steps.
+  /// Prefill lasts until a whole batch has its first tokens. Decode is timed from then until a sequence ends,
+  /// so that every step has the whole batch; or to the very end, if that leaves too few steps.
   struct timing {
     double prefill_seconds = 0;
     double decode_seconds = 0;
@@ -102,18 +102,17 @@ struct bench_command {
       std::ranges::sort(timings, {}, rate);
       return rate(timings[timings.size() / 2]);
     };
-    const double prefill =
-        median([&](const timing& t) { return 1.0 * std::min(batch, requests) * prompt_tokens / t.prefill_seconds; });
+    const double prefill = median(
+        [&](const timing& t) { return 1.0 * std::min(batch, requests) * prompt_tokens / t.prefill_seconds; });
     const double decode = median([](const timing& t) { return t.decode_tokens / t.decode_seconds; });
-    const double output = median(
-        [&](const timing& t) { return 1.0 * requests * max_tokens / t.seconds; });
+    const double output = median([&](const timing& t) { return 1.0 * requests * max_tokens / t.seconds; });
     const stagecraft::model_info& info = llm.info();
     const json report{{"backend", info.backend},
                       {"dtype", name_of(info.type)},
                       {"prefill_tokens_per_s", prefill},
                       {"decode_tokens_per_s", decode},
                       {"output_tokens_per_s", output},
-{"total_tokens_per_s", output * (prompt_tokens + max_tokens) / max_tokens}};
+                      {"total_tokens_per_s", output * (prompt_tokens + max_tokens) / max_tokens}};
     print(as_json ? report.dump() + '\n'
                   : fmt::format("{}, {}: prefill {:.0f} tokens/s, decode {:.1f} tokens/s\n", info.backend,
                                 name_of(info.type), prefill, decode));

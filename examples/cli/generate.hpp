@@ -22,7 +22,8 @@ inline std::vector<std::string> read_prompts(const std::string& path) {
     ++number;
     if (line.find_first_not_of(" \t\r") == std::string::npos) continue;
     const auto entry = stagecraft::config::from_text(line, fmt::format("{}, line {}", path, number));
-    for (const char* key : {"max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "n", "logprobs", "repetition_penalty", "frequency_penalty", "presence_penalty"}) {
+    for (const char* key : {"max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "n",
+                            "logprobs", "repetition_penalty", "frequency_penalty", "presence_penalty"}) {
       if (entry.has(key)) entry.reject(key, "none; the flags set it for all lines");
     }
     prompts.push_back(entry.get<std::string>("prompt"));
@@ -32,7 +33,8 @@ inline std::vector<std::string> read_prompts(const std::string& path) {
 }
 
 inline json json_of(const stagecraft::completion& sample) {
-  json object{{"text", sample.text}, {"token_ids", sample.token_ids}, {"finish_reason", name_of(sample.finish)}};
+  json object{
+      {"text", sample.text}, {"token_ids", sample.token_ids}, {"finish_reason", name_of(sample.finish)}};
   for (const stagecraft::scored_token& token : sample.logprobs) {
     json top = json::array();
     for (const auto& [id, logprob] : token.top) top.push_back({{"token_id", id}, {"logprob", logprob}});
@@ -83,8 +85,10 @@ struct generate_command {
     command.add_option("--min-tokens", options.min_tokens, "Nothing ends the text before this many");
     command.add_option("-n", options.n, "How many samples, or beams, to give; implies --json");
     command.add_option("--beam-width", options.beam_width, "Search with this many beams");
-    command.add_option("--logprobs", options.logprobs, "Score each token, and list this many likeliest; implies --json");
-    command.add_option("--max-sequences", model.options.max_sequences, "The most that run together")->capture_default_str();
+    command.add_option("--logprobs", options.logprobs,
+                       "Score each token, and list this many likeliest; implies --json");
+    command.add_option("--max-sequences", model.options.max_sequences, "The most that run together")
+        ->capture_default_str();
     command.add_flag("--ignore-eos", options.ignore_eos, "Go on past end tokens");
     command.add_flag("--json", as_json, "Print the text, the ids and the finish reason as JSON");
     model.add_running(command);
@@ -92,20 +96,23 @@ struct generate_command {
   }
 
   void run_one() {
-    if (as_json || options.n > 1 || options.logprobs) return print(json_line(model.load().generate(prompt, options)));
+    if (as_json || options.n > 1 || options.logprobs)
+      return print(json_line(model.load().generate(prompt, options)));
     options.on_text = print;
     model.load().generate(prompt, options);
     print("\n");
   }
 
-  /// Each line is printed as soon as those before it have been. A prompt that fails gets a line with its error.
+  /// Each line is printed as soon as those before it have been. A prompt that fails gets a line with its
+  /// error.
   void run_file() {
     const std::vector<std::string> prompts = read_prompts(prompts_file);
     std::map<std::size_t, std::string> early;
     std::size_t printed = 0;
     progress_bar bar;
     bar.draw("generating", 0, prompts.size());
-    options.on_finish = [&](std::size_t index, const stagecraft::generation& result, const std::exception_ptr& failure) {
+    options.on_finish = [&](std::size_t index, const stagecraft::generation& result,
+                            const std::exception_ptr& failure) {
       try {
         if (failure) std::rethrow_exception(failure);
         early[index] = json_line(result);

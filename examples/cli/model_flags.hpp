@@ -32,9 +32,12 @@ class model_flags {
                              "The GPU's number format; by default the checkpoint's");
     command.add_option("--max-context", options.max_context, "The most tokens of prompt and output together");
     command.add_option("--cache-tokens", options.cache_tokens, "The size of the KV cache");
-    command.add_option("--memory-limit", options.memory_limit, "For everything that the model takes, such as 20GiB")
+    command
+        .add_option("--memory-limit", options.memory_limit,
+                    "For everything that the model takes, such as 20GiB")
         ->transform(CLI::AsSizeValue(true));
-    command.add_option("--max-batch-tokens", options.max_batch_tokens, "The most tokens in one step")->capture_default_str();
+    command.add_option("--max-batch-tokens", options.max_batch_tokens, "The most tokens in one step")
+        ->capture_default_str();
   }
 
   void add_running(CLI::App& command) {

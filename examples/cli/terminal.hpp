@@ -39,10 +39,13 @@ inline std::string read_all(std::istream& input, std::string_view name) {
 /// Shows work that lasts: as a bar on a terminal, else as a line every few seconds.
 class progress_bar {
  public:
-  void operator()(const stagecraft::progress& state) { draw(state.label, state.done_bytes, state.total_bytes, 1000000, " MB"); }
+  void operator()(const stagecraft::progress& state) {
+    draw(state.label, state.done_bytes, state.total_bytes, 1000000, " MB");
+  }
 
   /// Counts are shown in multiples of `scale`. A `total` of 0 is unknown.
-  void draw(std::string_view label, std::uint64_t count, std::uint64_t total, std::uint64_t scale = 1, std::string_view unit = "") {
+  void draw(std::string_view label, std::uint64_t count, std::uint64_t total, std::uint64_t scale = 1,
+            std::string_view unit = "") {
     const auto now = std::chrono::steady_clock::now();
     if (label != label_) {
       label_ = label;
@@ -54,8 +57,8 @@ class progress_bar {
     drawn_ = !done;
     constexpr std::size_t width = 30;
     const std::size_t filled = total == 0 ? 0 : std::min(width, count * width / total);
-    std::cerr << fmt::format("{} [{:<{}}] {} / {}{}{}", label_, std::string(filled, '#'), width, count / scale, total / scale, unit,
-                             terminal_ && !done ? '\r' : '\n');
+    std::cerr << fmt::format("{} [{:<{}}] {} / {}{}{}", label_, std::string(filled, '#'), width,
+                             count / scale, total / scale, unit, terminal_ && !done ? '\r' : '\n');
   }
 
  private:

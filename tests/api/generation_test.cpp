@@ -88,7 +88,8 @@ TEST_P(Generation, SamplesFollowTheSoftmax) {
     constexpr int draws = 10000;
     std::vector<int> counts(logits.size());
     for (std::uint64_t seed = 0; seed < draws; seed += 250) {
-      const generation drawn = llm.generate(prompt, {.max_tokens = 1, .temperature = temperature, .seed = seed, .n = 250});
+      const generation drawn =
+          llm.generate(prompt, {.max_tokens = 1, .temperature = temperature, .seed = seed, .n = 250});
       for (const completion& sample : drawn.samples) ++counts[sample.token_ids[0]];
     }
 

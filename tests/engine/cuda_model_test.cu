@@ -1,8 +1,12 @@
 #include <cuda_runtime.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstdlib>
+#include <future>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -16,6 +20,8 @@ namespace cuda_model_test {
 
 using namespace stagecraft;
 using namespace stagecraft::test;
+
+__global__ void set_to_one(int* value) { *value = 1; }
 
 class Cuda : public testing::Test {
  protected:
@@ -51,6 +57,81 @@ TEST_F(Cuda, RunsOnTheCallersStreamAndMemoryEvenIfThatIsFullOfNaN) {
   EXPECT_GT(live, 0);
   EXPECT_TRUE(logits(std::move(llm)) == expected);
   EXPECT_EQ(live, 0);
+}
+
+TEST_F(Cuda, GraphsAreCapturedOnTheCallersStreamWhileAnotherThreadAllocatesAndLaunches) {
+  std::vector<std::vector<token_id>> prompts;
+  for (int length = 255; length > 150; --length) prompts.emplace_back(ids.begin(), ids.begin() + length);
+  // Sequences end one by one, at the context's end, so the steps have every size and more graphs than are
+  // kept.
+  const generate_options settings{.max_tokens = 200, .temperature = 1, .seed = 1, .ignore_eos = true};
+  options.max_context = 300;
+  options.eager = true;
+  const std::vector<generation> expected = load_folder(folder, options).generate_batch(prompts, settings);
+
+  const cuda_kernels::owned_stream stream = cuda_kernels::make_stream();
+  options.eager = false;
+  options.stream = stream.get();
+  options.memory = {[](std::size_t bytes) {
+                      void* memory = nullptr;
+                      return cudaMalloc(&memory, bytes) == cudaSuccess ? memory : nullptr;
+                    },
+                    cudaFree};
+  language_model llm = load_folder(folder, options);
+  std::atomic<bool> done = false;
+  auto neighbour = std::async(std::launch::async, [&] {
+    int rounds = 0;
+    for (; !done; ++rounds) {
+      int* counter = nullptr;
+      cuda_kernels::check(cudaMalloc(&counter, sizeof(int)), "allocating");
+      set_to_one<<<1, 1>>>(counter);  // On the default stream.
+      cuda_kernels::check(cudaStreamSynchronize(nullptr), "launching");
+      cuda_kernels::check(cudaFree(counter), "freeing");
+    }
+    return rounds;
+  });
+  for (int round = 0; round < 4; ++round) {
+    generate_options varied = settings;
+    if (round % 2 == 1) varied.logprobs = 1;
+    if (round >= 2) varied.top_k = 1000;
+    std::vector<generation> results;
+    EXPECT_NO_THROW(results = llm.generate_batch(prompts, varied));
+    EXPECT_TRUE(std::ranges::equal(results, expected, {}, &generation::token_ids, &generation::token_ids));
+  }
+  done = true;
+  EXPECT_GT(neighbour.get(), 0);
+}
+
+TEST_F(Cuda, TheDeviceHoldsNoMoreThanTheModelSays) {
+  const config file = config::from_text(
+      R"({"model_type": "llama", "num_hidden_layers": 32, "hidden_size": 256, "head_dim": 64,
+                                            "num_attention_heads": 4, "intermediate_size": 512, "vocab_size": 4096})",
+      "test");
+  const auto use = [&] {
+    language_model llm = load_random(file, options);
+    for (int sequences = 1; sequences <= 256; sequences += sequences < 8 ? 1 : 8) {
+      for (const float top_p : {1.0F, 0.5F})
+        llm.generate(std::vector<token_id>{1},
+                     {.max_tokens = 8, .temperature = 1, .top_p = top_p, .ignore_eos = true, .n = sequences});
+    }
+    return llm;
+  };
+  const auto free_bytes = [] {
+    std::size_t free = 0;
+    std::size_t total = 0;
+    cuda_kernels::check(cudaMemGetInfo(&free, &total), "querying memory");
+    return free;
+  };
+  options.memory_limit = std::size_t{1} << 30U;
+  load_random(file, options)
+      .generate(std::vector<token_id>(100, 1));  // The context and the code are the process's.
+  const std::size_t before = free_bytes();
+  const language_model llm = use();
+  const memory_need& need = llm.info().memory;
+  RecordProperty("other_bytes_used", std::to_string(before - free_bytes() - need.block_bytes()));
+  RecordProperty("other_bytes", std::to_string(need.other_bytes));
+  EXPECT_LE(before - free_bytes(), need.total());
+  EXPECT_LE(need.total(), options.memory_limit);
 }
 
 TEST_F(Cuda, CacheOffsetsPass32Bits) {

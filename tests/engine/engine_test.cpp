@@ -16,6 +16,7 @@
 #include "support/plain_loop.hpp"
 #include "support/random_requests.hpp"
 #include "support/scripted_model.hpp"
+#include "support/soak.hpp"
 
 namespace engine_test {
 
@@ -28,8 +29,10 @@ constexpr token_id end_token = 3;
 
 /// An engine on a scripted model, which stays within reach.
 struct rig {
-  explicit rig(const batch_limits& limits = {24, 4, 8, 64, 16}, const engine_options& options = {}, int depth = 2, int context = 0)
-      : script(new scripted_model(limits, depth, context)), llm(std::unique_ptr<model>(script), {end_token}, options) {}
+  explicit rig(const batch_limits& limits = {24, 4, 8, 64, 16}, const engine_options& options = {},
+               int depth = 2, int context = 0)
+      : script(new scripted_model(limits, depth, context)),
+        llm(std::unique_ptr<model>(script), {end_token}, options) {}
 
   scripted_model* script;
   engine llm;
@@ -52,7 +55,8 @@ void expect_logprobs(const generation& result, const generate_options& options) 
   const ids& prompt = result.prompt_token_ids;
   RC_ASSERT(result.prompt_logprobs.size() == (options.prompt_logprobs ? prompt.size() - 1 : 0));
   for (int i = 0; i < std::ssize(result.prompt_logprobs); ++i)
-    expect_scores(result.prompt_logprobs[i], {prompt.begin(), prompt.begin() + i + 1}, prompt[i + 1], options.prompt_logprobs.value_or(0));
+    expect_scores(result.prompt_logprobs[i], {prompt.begin(), prompt.begin() + i + 1}, prompt[i + 1],
+                  options.prompt_logprobs.value_or(0));
   for (const completion& sample : result.samples) {
     RC_ASSERT(sample.logprobs.size() == (options.logprobs ? sample.token_ids.size() : 0));
     ids text = prompt;
@@ -65,7 +69,12 @@ RC_GTEST_PROP(Engine, EveryRequestGetsWhatAPlainLoopGives, (std::uint64_t seed))
   random_requests random(seed);
   const int sequences = random.between(1, 6);
   const int tokens = sequences + random.between(0, 12);
-  const batch_limits limits{tokens, sequences, random.between(sequences, tokens), random.between(2, 14), random.between(1, 6), random.between(0, 20)};
+  const batch_limits limits{tokens,
+                            sequences,
+                            random.between(sequences, tokens),
+                            random.between(2, 14),
+                            random.between(1, 6),
+                            random.between(0, 20)};
   rig test(limits, {.prefix_caching = !random.one_in(3), .background = false}, random.between(1, 2));
   std::vector<std::pair<generate_options, request_handle>> requests;
   for (int i = random.between(1, 25); i > 0; --i) {
@@ -75,7 +84,8 @@ RC_GTEST_PROP(Engine, EveryRequestGetsWhatAPlainLoopGives, (std::uint64_t seed))
     if (random.one_in(3)) test.llm.step();
     if (!random.one_in(10)) continue;
     const int position = random.between(0, static_cast<int>(prompt.size()) - 1);
-    RC_ASSERT(test.llm.forward(prompt, {}, {position}).logits.values == scripted_logits(std::span(prompt).first(position + 1)));
+    RC_ASSERT(test.llm.forward(prompt, {}, {position}).logits.values ==
+              scripted_logits(std::span(prompt).first(position + 1)));
   }
   for (auto& [options, handle] : requests) {
     const generation result = handle.get();
@@ -106,7 +116,8 @@ TEST(Engine, CancellingAfterTheFirstChunkReleasesEachPageOnce) {
   cancelled.abort();
   test.llm.step();
   EXPECT_EQ(test.llm.stats().used_pages, 1);
-  EXPECT_EQ(other.get().token_ids, test.plain.sample({1, 2}, {.max_tokens = 40, .ignore_eos = true}).token_ids);
+  EXPECT_EQ(other.get().token_ids,
+            test.plain.sample({1, 2}, {.max_tokens = 40, .ignore_eos = true}).token_ids);
   EXPECT_EQ(test.llm.stats().used_pages, 0);
 }
 
@@ -138,7 +149,9 @@ TEST(Engine, SamplesAndBeamsShareTheirPromptEvenWithoutThePrefixCache) {
   const ids prompt(322, 7);
   test.llm.generate(prompt, {.max_tokens = 1, .temperature = 1, .n = 8});
   EXPECT_EQ(test.llm.stats().computed_tokens, 320 + (8 * 2));
-  EXPECT_EQ(test.llm.generate(prompt, {.max_tokens = 9, .ignore_eos = true, .beam_width = 4}).usage.cached_tokens, 0);
+  EXPECT_EQ(
+      test.llm.generate(prompt, {.max_tokens = 9, .ignore_eos = true, .beam_width = 4}).usage.cached_tokens,
+      0);
   EXPECT_EQ(test.llm.stats().computed_tokens, 320 + (8 * 2) + 322 + (8 * 4));
   EXPECT_EQ(test.llm.stats().preemptions, 0);
 }
@@ -147,8 +160,11 @@ TEST(Engine, KeysThatDependOnThePlannedLengthAreSharedOnlyWithinIt) {
   auto script = std::make_unique<scripted_model>(batch_limits{24, 4, 8, 64, 16}, 2);
   script->set_special_length(50);
   engine llm(std::move(script));
-  const auto cached = [&](int max_tokens) { return llm.generate(ids(40, 1), {.max_tokens = max_tokens}).usage.cached_tokens; };
-  EXPECT_THAT((std::vector{cached(2), cached(10), cached(11), cached(12), cached(11)}), testing::ElementsAre(0, 32, 0, 0, 32));
+  const auto cached = [&](int max_tokens) {
+    return llm.generate(ids(40, 1), {.max_tokens = max_tokens}).usage.cached_tokens;
+  };
+  EXPECT_THAT((std::vector{cached(2), cached(10), cached(11), cached(12), cached(11)}),
+              testing::ElementsAre(0, 32, 0, 0, 32));
 }
 
 TEST(Engine, SettingsFollowTheirRequestWhenRowsAreReused) {
@@ -165,7 +181,9 @@ TEST(Engine, SettingsFollowTheirRequestWhenRowsAreReused) {
 TEST(Engine, AProcessorsInfinityWins) {
   rig test;
   const auto force = [](auto /*made*/, std::span<float> logits) { logits[6] = logits[8] = INFINITY; };
-  EXPECT_EQ(test.llm.generate(ids{1}, {.max_tokens = 4, .temperature = 2, .top_p = 0.5F, .processor = force}).token_ids, ids(4, 6));
+  EXPECT_EQ(test.llm.generate(ids{1}, {.max_tokens = 4, .temperature = 2, .top_p = 0.5F, .processor = force})
+                .token_ids,
+            ids(4, 6));
 }
 
 TEST(Engine, BadRequestsAreRefusedByName) {
@@ -188,8 +206,10 @@ TEST(Engine, BadRequestsAreRefusedByName) {
       {{.bad_words = {{}}}, "bad word"},
       {{.logprobs = 1000000}, "logprobs is 1000000"},
       {{.prompt_logprobs = -1}, "prompt_logprobs"}};
-  for (const auto& one : cases) EXPECT_THAT([&] { test.llm.submit(ids{1}, one.first); }, fails_with(one.second));
-  EXPECT_THAT(([&] { test.llm.generate(ids{1}, {.allowed_token_ids = {4}, .bad_words = {{4}}}); }), fails_with("forbid them all"));
+  for (const auto& one : cases)
+    EXPECT_THAT([&] { test.llm.submit(ids{1}, one.first); }, fails_with(one.second));
+  EXPECT_THAT(([&] { test.llm.generate(ids{1}, {.allowed_token_ids = {4}, .bad_words = {{4}}}); }),
+              fails_with("forbid them all"));
 }
 
 TEST(Engine, LogitsThatAreNotFiniteFailOneRequestAndLoseNoOther) {
@@ -224,10 +244,13 @@ TEST(Engine, WhenTheModelFailsEveryWaiterGetsTheError) {
   };
   std::atomic<int> told = 0;
   generate_options told_by_callback = endless;
-  told_by_callback.on_finish = [&](auto, const auto&, const std::exception_ptr& failure) { told += failure ? 1 : 0; };
+  told_by_callback.on_finish = [&](auto, const auto&, const std::exception_ptr& failure) {
+    told += failure ? 1 : 0;
+  };
   std::vector<request_handle> handles;
   handles.reserve(20);
-  for (int i = 0; i < 20; ++i) handles.push_back(test.llm.submit(ids{1}, i % 2 == 0 ? endless : told_by_callback));
+  for (int i = 0; i < 20; ++i)
+    handles.push_back(test.llm.submit(ids{1}, i % 2 == 0 ? endless : told_by_callback));
   submitted.count_down();
   const auto read_all = [&] {
     while (handles[0].next()) {
@@ -263,13 +286,15 @@ TEST(Engine, BlockedCallbacksStallNobody) {
   slow.reserve(20);
   ids heard;
   for (int i = 0; i < 20; ++i) {
-    slow.push_back(test.llm.submit(ids{1}, {.max_tokens = 30, .ignore_eos = true, .on_token = [&, i](auto, token_id token) {
-                                              others_done.wait();
-                                              if (i == 0) heard.push_back(token);
-                                            }}));
+    slow.push_back(test.llm.submit(
+        ids{1}, {.max_tokens = 30, .ignore_eos = true, .on_token = [&, i](auto, token_id token) {
+                   others_done.wait();
+                   if (i == 0) heard.push_back(token);
+                 }}));
   }
   int tokens = 0;
-  test.llm.submit(ids{2}, {.max_tokens = 100, .ignore_eos = true, .on_token = [&](auto, auto) { ++tokens; }}).get();
+  test.llm.submit(ids{2}, {.max_tokens = 100, .ignore_eos = true, .on_token = [&](auto, auto) { ++tokens; }})
+      .get();
   EXPECT_EQ(tokens, 100);
   others_done.count_down();
   for (request_handle& handle : slow) handle.get();
@@ -338,6 +363,14 @@ TEST(Engine, TheLoopStartsOnceAndThenOwnsTheSteps) {
   EXPECT_EQ(result.get().token_ids, test.plain.sample({1}, {}).token_ids);
   EXPECT_THAT([&] { test.llm.start(); }, fails_with("already running"));
   EXPECT_THAT([&] { test.llm.step(); }, fails_with("background"));
+}
+
+TEST(Engine, ASoakLosesNothing) {
+  rig test({40, 12, 20, 24, 4, 100}, {}, 2, 64);
+  soak(
+      test.llm,
+      [&](const ids& prompt, const generate_options& options) { return test.plain.run(prompt, options); }, 24)
+      .run(10000);
 }
 
 TEST(Step, AChunkThatWouldReadOrWriteOutOfBoundsIsRefused) {

@@ -96,8 +96,8 @@ TEST_P(Family, BitsDependOnNeitherBatchNorChunksNorFusionNorGraphs) {
     std::vector<std::vector<token_id>> batch;
     batch.reserve(sequences);
     for (int i = 0; i < sequences; ++i) batch.emplace_back(ids.begin(), ids.end() - (std::ptrdiff_t{i} * 23));
-    for (const auto& got : stepwise_logits(runner, batch,
-                                           [&] { return 1 + static_cast<int>(random() % longest_chunk); })) {
+    for (const auto& got :
+         stepwise_logits(runner, batch, [&] { return 1 + static_cast<int>(random() % longest_chunk); })) {
       EXPECT_TRUE(same_bits(got, std::span(alone).first(got.size()), width))
           << sequences << " x " << longest_chunk;
     }
@@ -181,8 +181,8 @@ TEST_P(Twins, TheGpuAgreesOnRandomShapes) {
               12.0 / 2048)
         << row;
   }
-  for (const auto& got :
-       stepwise_logits(*std::move(gpu).take_model(), std::vector(pick({1, 8, 5, 11}), ids), [] { return 1; })) {
+  for (const auto& got : stepwise_logits(*std::move(gpu).take_model(), std::vector(pick({1, 8, 5, 11}), ids),
+                                         [] { return 1; })) {
     EXPECT_TRUE(same_bits(got, prefill, width));
   }
 }

@@ -17,7 +17,8 @@ int main(int argc, char** argv) try {
   language_model llm = load_folder(argv[1], options);
   const std::vector<token_id> ids(std::istream_iterator<token_id>(std::cin), {});
   std::vector<float> logits = llm.logits(ids);
-  const std::vector<float> decoded = test::stepwise_logits(*std::move(llm).take_model(), {ids}, [] { return 1; })[0];
+  const std::vector<float> decoded =
+      test::stepwise_logits(*std::move(llm).take_model(), {ids}, [] { return 1; })[0];
   logits.insert(logits.end(), decoded.begin(), decoded.end());
   test::write_file(argv[3], {reinterpret_cast<const char*>(logits.data()), logits.size() * sizeof(float)});
 } catch (const std::exception& problem) {

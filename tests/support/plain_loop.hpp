@@ -27,10 +27,13 @@ struct plain_loop {
   }
 
   [[nodiscard]] bool stops(token_id token, const generate_options& options) const {
-    return std::ranges::count(options.stop_token_ids, token) + (options.ignore_eos ? 0 : std::ranges::count(end_tokens, token)) > 0;
+    return std::ranges::count(options.stop_token_ids, token) +
+               (options.ignore_eos ? 0 : std::ranges::count(end_tokens, token)) >
+           0;
   }
 
-  [[nodiscard]] completion sample(const std::vector<token_id>& prompt, const generate_options& options, int index = 0) const {
+  [[nodiscard]] completion sample(const std::vector<token_id>& prompt, const generate_options& options,
+                                  int index = 0) const {
     completion made;
     std::vector<token_id> text = prompt;
     while (std::ssize(made.token_ids) < options.max_tokens && std::ssize(text) < context) {
@@ -38,14 +41,19 @@ struct plain_loop {
       for (const auto& [token, value] : options.biases) logits[token] += value;
       for (token_id token = 0; token < std::ssize(logits); ++token) {
         float& logit = logits[token];
-        if (std::ranges::count(text, token) > 0) logit = logit > 0 ? logit / options.repetition_penalty : logit * options.repetition_penalty;
+        if (std::ranges::count(text, token) > 0)
+          logit = logit > 0 ? logit / options.repetition_penalty : logit * options.repetition_penalty;
         if (const auto times = static_cast<float>(std::ranges::count(made.token_ids, token)); times > 0)
           logit = std::fma(-options.frequency_penalty, times, logit) - options.presence_penalty;
-        if (is_forbidden(token, text, options) || (std::ssize(made.token_ids) < options.min_tokens && stops(token, options))) logit = -INFINITY;
+        if (is_forbidden(token, text, options) ||
+            (std::ssize(made.token_ids) < options.min_tokens && stops(token, options)))
+          logit = -INFINITY;
       }
       if (options.processor) options.processor(made.token_ids, logits);
-      const sampling_settings settings{options.temperature, options.seed.value_or(0) + index, options.top_k, options.top_p, options.min_p};
-      text.push_back(made.token_ids.emplace_back(native_kernels::draw(logits, {settings, static_cast<int>(text.size()) - 1})));
+      const sampling_settings settings{options.temperature, options.seed.value_or(0) + index, options.top_k,
+                                       options.top_p, options.min_p};
+      text.push_back(made.token_ids.emplace_back(
+          native_kernels::draw(logits, {settings, static_cast<int>(text.size()) - 1})));
       if (!stops(text.back(), options)) continue;
       made.finish = finish_reason::stop;
       break;
@@ -54,7 +62,8 @@ struct plain_loop {
   }
 
   /// The best `n` of a beam search, by the rules in docs/engine.md.
-  [[nodiscard]] std::vector<completion> search(const std::vector<token_id>& prompt, const generate_options& options) const {
+  [[nodiscard]] std::vector<completion> search(const std::vector<token_id>& prompt,
+                                               const generate_options& options) const {
     const std::size_t width = options.beam_width;
     const int most = std::min(options.max_tokens, context - static_cast<int>(prompt.size()));
     const auto keep_best = [](std::vector<completion>& all, std::size_t count) {
@@ -88,13 +97,15 @@ struct plain_loop {
       }
       keep_best(live, width);
       keep_best(finished, width);
-      if (!live.empty() && finished.size() == width && live[0].score / divisor <= finished.back().score) break;
+      if (!live.empty() && finished.size() == width && live[0].score / divisor <= finished.back().score)
+        break;
     }
     keep_best(finished, options.n);
     return finished;
   }
 
-  [[nodiscard]] std::vector<completion> run(const std::vector<token_id>& prompt, const generate_options& options) const {
+  [[nodiscard]] std::vector<completion> run(const std::vector<token_id>& prompt,
+                                            const generate_options& options) const {
     if (options.beam_width > 0) return search(prompt, options);
     std::vector<completion> samples(options.n);
     for (int i = 0; i < options.n; ++i) samples[i] = sample(prompt, options, i);
@@ -113,7 +124,9 @@ struct plain_loop {
 };
 
 inline bool same_tokens(const std::vector<completion>& a, const std::vector<completion>& b) {
-  return std::ranges::equal(a, b, [](const completion& x, const completion& y) { return x.token_ids == y.token_ids && x.finish == y.finish; });
+  return std::ranges::equal(a, b, [](const completion& x, const completion& y) {
+    return x.token_ids == y.token_ids && x.finish == y.finish;
+  });
 }
 
 }  // namespace stagecraft::test

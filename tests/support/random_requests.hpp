@@ -50,7 +50,10 @@ class random_requests {
     if (one_in(5)) made.min_tokens = between(0, made.max_tokens);
     if (one_in(8)) made.allowed_token_ids = {0, 1, 2, 3, 5, 7, 9};
     if (one_in(8)) made.bad_words = {{token()}, {token(), token()}, {token(), token(), token()}};
-    if (one_in(10)) made.processor = [](std::span<const token_id> so_far, std::span<float> logits) { logits[so_far.size() % 10] += 2; };
+    if (one_in(10))
+      made.processor = [](std::span<const token_id> so_far, std::span<float> logits) {
+        logits[so_far.size() % 10] += 2;
+      };
     return made;
   }
 

@@ -61,17 +61,20 @@ class scripted_model : public model {
     batch.sampled = sampled_.data();
     batch.results = results.drawn.data();
     batch.top = results.top.data();
-    for (int token = 0; token < batch.tokens; ++token) cache_[batch_packer::cells(shape, block_.data())[token]] = batch.id(token);
+    for (int token = 0; token < batch.tokens; ++token)
+      cache_[batch_packer::cells(shape, block_.data())[token]] = batch.id(token);
     logits_.clear();
     for (int output = 0; output < batch.outputs; ++output) {
       std::vector<token_id> text(batch.positions[batch.requests[output].token] + 1);
-      for (int position = 0; position < std::ssize(text); ++position) text[position] = batch.past_token(output, position);
+      for (int position = 0; position < std::ssize(text); ++position)
+        text[position] = batch.past_token(output, position);
       const std::vector<float> row = script(text);
       logits_.insert(logits_.end(), row.begin(), row.end());
     }
     for (int output = 0; output < batch.outputs; ++output) {
-      native_kernels::sample_output({{logits_.data(), scripted_vocabulary}, nullptr, scratch_.data()}, batch, output,
-                                    [](auto logits, auto request) { return native_kernels::draw(logits, request); });
+      native_kernels::sample_output(
+          {{logits_.data(), scripted_vocabulary}, nullptr, scratch_.data()}, batch, output,
+          [](auto logits, auto request) { return native_kernels::draw(logits, request); });
     }
   }
 
@@ -81,7 +84,9 @@ class scripted_model : public model {
     return waited_.drawn;
   }
 
-  [[nodiscard]] const token_logprob* top(int output) const override { return &waited_.top.at(std::ptrdiff_t{output} * most_top_logprobs); }
+  [[nodiscard]] const token_logprob* top(int output) const override {
+    return &waited_.top.at(std::ptrdiff_t{output} * most_top_logprobs);
+  }
 
   std::vector<float> logits(int first, int count) override {
     const auto row = [&](std::ptrdiff_t index) { return logits_.begin() + (index * scripted_vocabulary); };

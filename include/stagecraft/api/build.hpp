@@ -26,6 +26,19 @@ model_definition<Backend> define(const auto& settings) {
               planner<Backend>& plan) { plan.lower_model(*list); }};
 }
 
+template <class Family, class Backend>
+model_definition<Backend> define_for(const config& file, const tensor_source& source,
+                                     const load_options& options) {
+  auto settings = Family::read(file);
+  if (settings.tie_word_embeddings &&
+      tensor_names{Family::base_prefix, Family::embeddings}.has_own_head(source)) {
+    options.events.warn(
+        "the config ties the head to the embeddings, but the checkpoint's differ; using its head");
+    settings.tie_word_embeddings = false;
+  }
+  return define<Family, Backend>(settings);
+}
+
 inline element_type stored_type(const config& file) {
   const std::string name = file.get("dtype", file.get("torch_dtype", "float32"));
   if (name == name_of(element_type::bf16)) return element_type::bf16;
@@ -65,16 +78,15 @@ std::string family_builder<Family, Backend>::problem(const load_options& options
 }
 
 template <class Family, class Backend>
+model_info family_builder<Family, Backend>::measure(const config& file, const tensor_source& source,
+                                                    const load_options& options) {
+  return measure_model(detail::define_for<Family, Backend>(file, source, options), source, options);
+}
+
+template <class Family, class Backend>
 std::unique_ptr<model> family_builder<Family, Backend>::build(const config& file, const tensor_source& source,
                                                               const load_options& options) {
-  auto settings = Family::read(file);
-  if (settings.tie_word_embeddings &&
-      tensor_names{Family::base_prefix, Family::embeddings}.has_own_head(source)) {
-    options.events.warn(
-        "the config ties the head to the embeddings, but the checkpoint's differ; using its head");
-    settings.tie_word_embeddings = false;
-  }
-  return make_model(detail::define<Family, Backend>(settings), source, options);
+  return make_model(detail::define_for<Family, Backend>(file, source, options), source, options);
 }
 
 }  // namespace stagecraft

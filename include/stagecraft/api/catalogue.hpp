@@ -38,6 +38,7 @@ namespace stagecraft::detail {
 struct backend_entry {
   std::string (*problem)(const load_options&) = nullptr;
   std::unique_ptr<model> (*build)(const config&, const tensor_source&, const load_options&) = nullptr;
+  model_info (*measure)(const config&, const tensor_source&, const load_options&) = nullptr;
 };
 
 /// One family, with its types erased. A back end that was not built has null functions.
@@ -76,7 +77,7 @@ constexpr detail::backend_entry entry_for() {
                 "stagecraft: that back end is not built; cuda needs nvcc, or a catalogue that has it");
   if constexpr (possible && (named || sizeof...(Wanted) == 0)) {
     using builder = family_builder<Family, typename tag_for<Family, Backend, Wanted...>::type>;
-    return {&builder::problem, &builder::build};
+    return {&builder::problem, &builder::build, &builder::measure};
   } else {
     return {};
   }

@@ -39,6 +39,7 @@ template <class Family, class Backend>
 struct family_builder {
   /// Why the back end cannot run here; empty if it can.
   static std::string problem(const load_options& options);
+  static model_info measure(const config& file, const tensor_source& source, const load_options& options);
   static std::unique_ptr<model> build(const config& file, const tensor_source& source,
                                       const load_options& options);
 };

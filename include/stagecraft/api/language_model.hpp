@@ -53,8 +53,8 @@ class decoded_transcript final : public transcript {
 /// An engine with its tokenizer, so that requests may be text.
 class language_model : public engine {
  public:
-  language_model(std::unique_ptr<model> source, std::optional<tokenizer> vocabulary, std::vector<token_id> end_tokens,
-                 const engine_options& options = {})
+  language_model(std::unique_ptr<model> source, std::optional<tokenizer> vocabulary,
+                 std::vector<token_id> end_tokens, const engine_options& options = {})
       : language_model(std::move(source), std::move(end_tokens), options,
                        vocabulary ? std::make_shared<const tokenizer>(std::move(*vocabulary)) : nullptr) {}
 
@@ -62,15 +62,21 @@ class language_model : public engine {
   using engine::submit;
 
   [[nodiscard]] std::vector<token_id> encode(std::string_view text) const {
-    if (tokenizer_ == nullptr) fail("this model was loaded without a tokenizer, so it takes and gives only token ids");
+    if (tokenizer_ == nullptr)
+      fail("this model was loaded without a tokenizer, so it takes and gives only token ids");
     return tokenizer_->encode(text);
   }
 
-  generation generate(std::string_view prompt, const generate_options& options = {}) { return generate(encode(prompt), options); }
+  generation generate(std::string_view prompt, const generate_options& options = {}) {
+    return generate(encode(prompt), options);
+  }
 
-  request_handle submit(std::string_view prompt, const generate_options& options = {}) { return submit(encode(prompt), options); }
+  request_handle submit(std::string_view prompt, const generate_options& options = {}) {
+    return submit(encode(prompt), options);
+  }
 
-  std::vector<generation> generate_batch(std::span<const std::vector<token_id>> prompts, const generate_options& options = {}) {
+  std::vector<generation> generate_batch(std::span<const std::vector<token_id>> prompts,
+                                         const generate_options& options = {}) {
     return engine::generate_batch(prompts, options);
   }
 
@@ -91,7 +97,8 @@ class language_model : public engine {
     if (scored.finish == finish_reason::abort) throw engine_stopped("the engine has been destroyed");
     text_score result{std::move(scored.prompt_token_ids), {}};
     double sum = 0;
-    for (const scored_token& token : scored.prompt_logprobs) sum += result.logprobs.emplace_back(token.logprob);
+    for (const scored_token& token : scored.prompt_logprobs)
+      sum += result.logprobs.emplace_back(token.logprob);
     result.perplexity = std::exp(-sum / static_cast<double>(result.logprobs.size()));
     return result;
   }
@@ -100,13 +107,16 @@ class language_model : public engine {
   std::vector<float> logits(std::span<const token_id> ids) { return forward(ids).logits.values; }
 
  private:
-  language_model(std::unique_ptr<model> source, std::vector<token_id> end_tokens, const engine_options& options,
-                 const std::shared_ptr<const tokenizer>& vocabulary)
-      : engine(std::move(source), std::move(end_tokens), options, transcripts_of(vocabulary)), tokenizer_(vocabulary.get()) {}
+  language_model(std::unique_ptr<model> source, std::vector<token_id> end_tokens,
+                 const engine_options& options, const std::shared_ptr<const tokenizer>& vocabulary)
+      : engine(std::move(source), std::move(end_tokens), options, transcripts_of(vocabulary)),
+        tokenizer_(vocabulary.get()) {}
 
   static transcript_maker transcripts_of(const std::shared_ptr<const tokenizer>& vocabulary) {
     if (!vocabulary) return {};
-    return [vocabulary](const generate_options& options) { return std::make_unique<detail::decoded_transcript>(*vocabulary, options); };
+    return [vocabulary](const generate_options& options) {
+      return std::make_unique<detail::decoded_transcript>(*vocabulary, options);
+    };
   }
 
   const tokenizer* tokenizer_;  ///< The engine owns it, since callbacks may use it until the engine has gone.

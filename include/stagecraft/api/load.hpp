@@ -40,20 +40,19 @@ inline family_entry find_family(const config& file, const std::vector<family_ent
   return families[find_family(file, known)];
 }
 
-inline std::unique_ptr<model> build_model(const family_entry& family, const config& file,
-                                          const tensor_source& source, const load_options& options) {
+inline backend_entry choose_backend(const family_entry& family, const load_options& options) {
   const bool automatic = options.backend == backend_choice::automatic;
   if (automatic || options.backend == backend_choice::cuda) {
     const std::string problem =
         family.gpu.build != nullptr ? family.gpu.problem(options) : "the cuda back end is not in this build";
-    if (problem.empty()) return family.gpu.build(file, source, options);
+    if (problem.empty()) return family.gpu;
     require(automatic && family.host.build != nullptr && options.device == 0 && !options.type &&
                 options.stream == nullptr,
             "{}", problem);
     if (family.gpu.build != nullptr) options.events.warn(problem + "; running on the CPU");
   }
   if (family.host.build == nullptr) fail("the native back end is not in this build");
-  return family.host.build(file, source, options);
+  return family.host;
 }
 
 /// Merges any adapter, builds the model, and warns of the tensors that it did not read.
@@ -63,7 +62,7 @@ inline std::unique_ptr<model> load_model(const family_entry& family, const confi
   if (!options.adapter.empty())
     warn_of_unused(merged.emplace(source, options.adapter).unused(), "the adapter", options.events);
   const watched_source watched(merged ? *merged : source);
-  std::unique_ptr<model> runner = build_model(family, file, watched, options);
+  std::unique_ptr<model> runner = choose_backend(family, options).build(file, watched, options);
   warn_of_unused(watched.unused(), "the checkpoint", options.events);
   return runner;
 }
@@ -121,13 +120,26 @@ language_model load_folder(const std::filesystem::path& folder, const load_optio
                              options);
 }
 
+/// The back end, limits and memory that `load_folder` would give now. It loads no weights.
+template <class Families = catalogue, class... Backends>
+model_info measure_folder(const std::filesystem::path& folder, const load_options& options = {}) {
+  const config file = config::from_file(folder / "config.json");
+  const auto family =
+      detail::find_family(file, entries_for<Backends...>(typename as_family_list<Families>::type{}));
+  const std::unique_ptr<tensor_source> checkpoint = open_checkpoint(folder);
+  std::optional<lora_merge> merged;  // It may untie the head.
+  if (!options.adapter.empty()) merged.emplace(*checkpoint, options.adapter);
+  return detail::choose_backend(family, options).measure(file, merged ? *merged : *checkpoint, options);
+}
+
 /// Loads weights from anywhere. The model has no tokenizer.
 template <class Families = catalogue, class... Backends>
 language_model load_weights(const config& file, const tensor_source& source,
                             const load_options& options = {}) {
   const auto family =
       detail::find_family(file, entries_for<Backends...>(typename as_family_list<Families>::type{}));
-  return {detail::load_model(family, file, source, options), std::nullopt, file.token_ids("eos_token_id"), options.engine};
+  return {detail::load_model(family, file, source, options), std::nullopt, file.token_ids("eos_token_id"),
+          options.engine};
 }
 
 /// The stages, kernels and memory that a config gives.

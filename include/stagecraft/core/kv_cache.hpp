@@ -43,7 +43,9 @@ struct page_run {
   std::size_t offset = 0;
   std::size_t page_bytes = 0;
 
-  [[nodiscard]] STAGECRAFT_HOST_DEVICE std::size_t start_of(int page) const { return offset + (page * page_bytes); }
+  [[nodiscard]] STAGECRAFT_HOST_DEVICE std::size_t start_of(int page) const {
+    return offset + (page * page_bytes);
+  }
 };
 
 }  // namespace stagecraft

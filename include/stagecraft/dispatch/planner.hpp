@@ -78,7 +78,8 @@ class planner {
   /// Memory with `token_bytes` for each token of the cache. It has one page more than the limit, for the rows
   /// that pad a batch.
   void* paged(std::size_t token_bytes) {
-    const page_run& pool = plan_.pools.emplace_back(page_run{cache_bytes_, token_bytes * limits().page_tokens});
+    const page_run& pool =
+        plan_.pools.emplace_back(page_run{cache_bytes_, token_bytes * limits().page_tokens});
     cache_bytes_ = round_up(pool.start_of(limits().pages + 1), buffer_alignment);
     return memory_.cache(pool.offset);
   }
@@ -147,12 +148,15 @@ class planner {
   }
 
  private:
-  [[nodiscard]] int is_tapped(std::string_view key) const { return std::ranges::count(taps_.keys, key) > 0 ? 1 : 0; }
+  [[nodiscard]] int is_tapped(std::string_view key) const {
+    return std::ranges::count(taps_.keys, key) > 0 ? 1 : 0;
+  }
 
   template <class Op, class Output>
   void finish(detail::member<Op>& member, const Output& output) {
     if constexpr (std::is_same_v<Output, tensor>)
-      plan_.keys.push_back({Op::output_name, debug_name<Op>(), depth_ > 0 ? layer_ : -1, output, plan_.launches.size()});
+      plan_.keys.push_back(
+          {Op::output_name, debug_name<Op>(), depth_ > 0 ? layer_ : -1, output, plan_.launches.size()});
     member.op.set_output(member.state, output);
   }
 

@@ -54,7 +54,9 @@ class beam_job final : public job {
 
   [[nodiscard]] int width() const { return options().beam_width; }
   [[nodiscard]] int listed() const { return std::max(2 * width(), options().logprobs.value_or(0)); }
-  [[nodiscard]] double score_of(double logprob) const { return logprob / std::pow(std::max(made_, 1), options().length_penalty); }
+  [[nodiscard]] double score_of(double logprob) const {
+    return logprob / std::pow(std::max(made_, 1), options().length_penalty);
+  }
 
   void describe_draw(const strand& /*of*/, int /*made*/, chunk& part) override { part.logprobs = listed(); }
 
@@ -67,7 +69,8 @@ class beam_job final : public job {
   [[nodiscard]] std::vector<candidate> best_candidates() const {
     std::vector<candidate> all;
     for (const beam& parent : beams_) {
-      for (const token_logprob& next : parent.successors) all.push_back({&parent, next, parent.logprob + next.logprob});
+      for (const token_logprob& next : parent.successors)
+        all.push_back({&parent, next, parent.logprob + next.logprob});
     }
     std::ranges::stable_sort(all, std::greater<>(), &candidate::logprob);
     all.resize(std::min<std::size_t>(all.size(), 2UL * width()));
@@ -82,7 +85,8 @@ class beam_job final : public job {
   }
 
   void keep(const hypothesis& ended) {
-    finished_.insert(std::ranges::upper_bound(finished_, ended.score, std::greater<>(), &hypothesis::score), ended);
+    finished_.insert(std::ranges::upper_bound(finished_, ended.score, std::greater<>(), &hypothesis::score),
+                     ended);
     if (std::ssize(finished_) > width()) finished_.pop_back();
   }
 
@@ -94,13 +98,17 @@ class beam_job final : public job {
     for (const candidate& chosen : best_candidates()) {
       const bool stops = is_end_token(chosen.next.token) || is_stop_token(chosen.next.token);
       if (stops || made_ == most_tokens()) {
-        if (rank < width()) keep({add_link(chosen), score_of(chosen.logprob), stops ? finish_reason::stop : finish_reason::length});
+        if (rank < width())
+          keep({add_link(chosen), score_of(chosen.logprob),
+                stops ? finish_reason::stop : finish_reason::length});
       } else if (std::ssize(next) < width()) {
         next.push_back({chosen.parent->run, add_link(chosen), chosen.logprob});
       }
       ++rank;
     }
-    if (!next.empty() && std::ssize(finished_) == width() && score_of(next.front().logprob) <= finished_.back().score) next.clear();
+    if (!next.empty() && std::ssize(finished_) == width() &&
+        score_of(next.front().logprob) <= finished_.back().score)
+      next.clear();
 
     // A parent's strand goes to its first child. The others copy it before any takes its token.
     std::vector<bool> inherited(beams_.size());
@@ -121,12 +129,14 @@ class beam_job final : public job {
 
   /// Beams that are still live rank with the finished ones, as aborted.
   void flush() override {
-    for (const beam& unfinished : beams_) keep({unfinished.last, score_of(unfinished.logprob), finish_reason::abort});
+    for (const beam& unfinished : beams_)
+      keep({unfinished.last, score_of(unfinished.logprob), finish_reason::abort});
     for (int sample = 0; sample < std::min(options().n, static_cast<int>(finished_.size())); ++sample) {
       const hypothesis& ended = finished_[sample];
       std::vector<const scored_token*> tokens;
       for (int at = ended.last; at >= 0; at = links_[at].before) tokens.push_back(&links_[at].token);
-      const std::unique_ptr<transcript> words = context().make_transcript ? context().make_transcript(options()) : nullptr;
+      const std::unique_ptr<transcript> words =
+          context().make_transcript ? context().make_transcript(options()) : nullptr;
       std::string text;
       std::for_each(tokens.rbegin(), tokens.rend(), [&](const scored_token* token) {
         if (words && is_spelled(token->token)) words->push(token->token, false, text);

@@ -19,8 +19,8 @@
 
 namespace stagecraft {
 
-/// Carries one request's results from the thread that runs the steps to its reader or its callbacks. The writer
-/// never waits for them: it adds to the result, and a reader takes all that it has not yet seen.
+/// Carries one request's results from the thread that runs the steps to its reader or its callbacks. The
+/// writer never waits for them: it adds to the result, and a reader takes all that it has not yet seen.
 class channel : public std::enable_shared_from_this<channel> {
  public:
   /// Its ways to the engine.
@@ -48,7 +48,8 @@ class channel : public std::enable_shared_from_this<channel> {
   void add_prompt_logprob(scored_token scored) { result_.prompt_logprobs.push_back(std::move(scored)); }
 
   /// `token` may be `no_token`, to add only text or the finish.
-  void add(int sample, scored_token token, std::string_view text, std::optional<finish_reason> finish, double score = 0) {
+  void add(int sample, scored_token token, std::string_view text, std::optional<finish_reason> finish,
+           double score = 0) {
     std::unique_lock lock(mutex_);
     completion& made = result_.samples[sample];
     made.text += text;
@@ -100,7 +101,8 @@ class channel : public std::enable_shared_from_this<channel> {
       is_read_ = true;
       return !unread_.empty() || settled_;
     });
-    if (failure_ && (unread_.empty() || cursors_[unread_.front()].has_only_abort(result_.samples[unread_.front()])))
+    if (failure_ &&
+        (unread_.empty() || cursors_[unread_.front()].has_only_abort(result_.samples[unread_.front()])))
       std::rethrow_exception(failure_);
     return take_update();
   }
@@ -136,9 +138,11 @@ class channel : public std::enable_shared_from_this<channel> {
     const completion& made = result_.samples[sample];
     cursor& seen = cursors_[sample];
     const auto rest = [&]<class T>(const std::vector<T>& all) {
-      return std::vector<T>(all.begin() + static_cast<std::ptrdiff_t>(std::min(seen.tokens, all.size())), all.end());
+      return std::vector<T>(all.begin() + static_cast<std::ptrdiff_t>(std::min(seen.tokens, all.size())),
+                            all.end());
     };
-    update news{index_, sample, made.text.substr(seen.bytes), rest(made.token_ids), rest(made.logprobs), seen.finish};
+    update news{index_,     sample, made.text.substr(seen.bytes), rest(made.token_ids), rest(made.logprobs),
+                seen.finish};
     seen.bytes = made.text.size();
     seen.tokens = made.token_ids.size();
     seen.behind = false;
@@ -168,7 +172,8 @@ class channel : public std::enable_shared_from_this<channel> {
       if (!unread_.empty()) schedule_callbacks(lock);
       return;
     }
-    if (options.on_finish) guarded(lock, [&, failure = failure_] { options.on_finish(index_, result_, failure); });
+    if (options.on_finish)
+      guarded(lock, [&, failure = failure_] { options.on_finish(index_, result_, failure); });
     settle(lock);
   }
 

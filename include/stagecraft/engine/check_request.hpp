@@ -36,15 +36,20 @@ inline logit_rules penalties_of(const generate_options& options) {
 
 namespace detail {
 
-inline void require_between(std::string_view name, std::int64_t value, std::int64_t least, std::int64_t most) {
+inline void require_between(std::string_view name, std::int64_t value, std::int64_t least,
+                            std::int64_t most) {
   require(value >= least && value <= most, "{} is {}; it must be from {} to {}", name, value, least, most);
 }
 
 inline void check_beams(const generate_options& options) {
   require_between("beam_width", options.beam_width, 1, request_limits::beams);
-  require(options.n <= options.beam_width, "n is {}; it must not pass beam_width, {}", options.n, options.beam_width);
-  require(std::isfinite(options.length_penalty), "length_penalty is {}; it must be finite", options.length_penalty);
-  const auto refuse = [](bool is_set, std::string_view name) { require(!is_set, "beam search takes no {}", name); };
+  require(options.n <= options.beam_width, "n is {}; it must not pass beam_width, {}", options.n,
+          options.beam_width);
+  require(std::isfinite(options.length_penalty), "length_penalty is {}; it must be finite",
+          options.length_penalty);
+  const auto refuse = [](bool is_set, std::string_view name) {
+    require(!is_set, "beam search takes no {}", name);
+  };
   refuse(options.temperature != 0, "temperature");
   refuse(options.max_tokens == 0, "max_tokens of 0");
   refuse(options.min_tokens > 0, "min_tokens");
@@ -58,7 +63,8 @@ inline void check_beams(const generate_options& options) {
 
 inline void check_lists(const generate_options& options, const model_info& info) {
   require_between("the number of biases", std::ssize(options.biases), 0, request_limits::biases);
-  require_between("the number of stop_token_ids", std::ssize(options.stop_token_ids), 0, request_limits::stop_tokens);
+  require_between("the number of stop_token_ids", std::ssize(options.stop_token_ids), 0,
+                  request_limits::stop_tokens);
   require_between("the number of bad_words", std::ssize(options.bad_words), 0, request_limits::bad_words);
   require_between("the number of stop strings", std::ssize(options.stop), 0, request_limits::stop_strings);
   for (const logit_bias& bias : options.biases) {
@@ -83,7 +89,8 @@ inline void check_lists(const generate_options& options, const model_info& info)
 inline void check_prompt(std::span<const token_id> tokens, int more, const model_info& info) {
   require(!tokens.empty(), "the prompt is empty");
   const int cache = info.limits.pages * info.limits.page_tokens;
-  require(std::ssize(tokens) + more <= info.max_context, "the prompt has {} tokens, which {} a context of {}{}", tokens.size(),
+  require(std::ssize(tokens) + more <= info.max_context,
+          "the prompt has {} tokens, which {} a context of {}{}", tokens.size(),
           more > 0 ? "leaves no room in" : "is more than", info.max_context,
           info.max_context == cache ? fmt::format(" (the cache holds {})", cache) : "");
   require_known(tokens, info);
@@ -92,7 +99,8 @@ inline void check_prompt(std::span<const token_id> tokens, int more, const model
 /// Throws, naming the setting, unless the model can run requests with these options.
 inline void check_options(const generate_options& options, const model_info& info) {
   using detail::require_between;
-  require(options.max_tokens >= (options.prompt_logprobs ? 0 : 1), "max_tokens is {}; it must be at least 1", options.max_tokens);
+  require(options.max_tokens >= (options.prompt_logprobs ? 0 : 1), "max_tokens is {}; it must be at least 1",
+          options.max_tokens);
   require_between("min_tokens", options.min_tokens, 0, options.max_tokens);
   require_between("n", options.n, 1, request_limits::samples);
   require_between("logprobs", options.logprobs.value_or(0), 0, most_top_logprobs);

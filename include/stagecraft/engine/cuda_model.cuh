@@ -52,31 +52,39 @@ class cuda_model final : public model {
 
     const std::size_t block_bytes = batch_bytes(info_.limits, info_.vocab_size);
     const std::size_t result_bytes = sizeof(output_result) * info_.limits.outputs;
-    const std::size_t slot_bytes = block_bytes + round_up(result_bytes + (sizeof(token_logprob) * most_top_logprobs * info_.limits.outputs), buffer_alignment);
+    const std::size_t slot_bytes =
+        block_bytes +
+        round_up(result_bytes + (sizeof(token_logprob) * most_top_logprobs * info_.limits.outputs),
+                 buffer_alignment);
     const std::size_t staging_bytes = staging_bytes_for(info_.memory.weight_bytes, options);
     // Freeing pinned memory waits for the whole device, so the staging buffers stay until the model goes.
     pinned_ = cuda_kernels::allocate_pinned((depth * slot_bytes) + staging_bytes);
     for (int i = 0; i < depth; ++i) {
       std::byte* start = pinned_.get() + (i * slot_bytes);
       slots_.at(i) = {start, reinterpret_cast<output_result*>(start + block_bytes),
- reinterpret_cast<token_logprob*>(start + block_bytes + result_bytes),                      cuda_kernels::make_event()};
+                      reinterpret_cast<token_logprob*>(start + block_bytes + result_bytes),
+                      cuda_kernels::make_event()};
     }
     batch_ = allocate(memory, block_bytes);
     sampled_ = allocate(memory, sizeof(token_id) * info_.limits.outputs);
     const std::size_t pool_bytes = sizeof(page_run) * lowered_.pools().size();
     pools_ = allocate(memory, pool_bytes);
-    cuda_kernels::check(cudaMemcpyAsync(pools_.get(), lowered_.pools().data(), pool_bytes, cudaMemcpyHostToDevice, stream_), "copying a table");
+    cuda_kernels::check(
+        cudaMemcpyAsync(pools_.get(), lowered_.pools().data(), pool_bytes, cudaMemcpyHostToDevice, stream_),
+        "copying a table");
     load_weights(loader, pinned_.get() + (depth * slot_bytes), allocate(memory, staging_bytes), staging_bytes,
                  options);
   }
 
   /// Sizes a model for the current device.
-  static lowered_model<Backend> lower(const model_definition<Backend>& definition, const tensor_source& source,
-                                      const load_options& options) {
-    const auto other_bytes = [vocabulary = definition.vocab_size, options](const batch_limits& limits, std::size_t weight_bytes, std::size_t launches) {
+  static lowered_model<Backend> lower(const model_definition<Backend>& definition,
+                                      const tensor_source& source, const load_options& options) {
+    const auto other_bytes = [vocabulary = definition.vocab_size, options](
+                                 const batch_limits& limits, std::size_t weight_bytes, std::size_t launches) {
       // The driver's pool grows in steps of this size.
       constexpr std::size_t pool_step = std::size_t{32} << 20U;
-      return pool_step + batch_bytes(limits, vocabulary) + staging_bytes_for(weight_bytes, options) + (options.eager ? 0 : step_graphs::most_bytes(launches));
+      return pool_step + batch_bytes(limits, vocabulary) + staging_bytes_for(weight_bytes, options) +
+             (options.eager ? 0 : step_graphs::most_bytes(launches));
     };
     return {definition, describe(definition, source, options), options, free_bytes(options), other_bytes};
   }
@@ -95,8 +103,12 @@ class cuda_model final : public model {
     const bool decodes = !eager_ && regime::of(newest_, lowered_.memory().device()).one_token_each;
     if (decodes) newest_ = step_graphs::shape_for(newest_, info_.limits, info_.max_context);
     packer_.pack(chunks, newest_, info_, current.block, static_cast<const std::byte*>(batch_.get()));
-    const auto enqueue = [&](cuda_kernels::launcher& queue) { lowered_.plan_for(newest_).run(begin(newest_, current, queue), ranges_); };
-    if (cudaGraphExec_t graph = decodes ? graphs_.find(newest_, index, capturing_.stream(), [&] { enqueue(capturing_); }) : nullptr) {
+    const auto enqueue = [&](cuda_kernels::launcher& queue) {
+      lowered_.plan_for(newest_).run(begin(newest_, current, queue), ranges_);
+    };
+    if (cudaGraphExec_t graph =
+            decodes ? graphs_.find(newest_, index, capturing_.stream(), [&] { enqueue(capturing_); })
+                    : nullptr) {
       cuda_kernels::check(cudaGraphLaunch(graph, stream_), "launching a step");
     } else {
       enqueue(direct_);
@@ -120,7 +132,8 @@ class cuda_model final : public model {
   std::vector<float> logits(int first, int count) override {
     require_outputs(first, count, newest_);
     std::vector<float> all(static_cast<std::size_t>(count) * info_.vocab_size);
-    read(all.data(), lowered_.plan_for(newest_).logits.template row<float>(first), all.size() * sizeof(float));
+    read(all.data(), lowered_.plan_for(newest_).logits.template row<float>(first),
+         all.size() * sizeof(float));
     return all;
   }
 
@@ -141,7 +154,8 @@ class cuda_model final : public model {
         lowered_, part, taps,
         [&](const chunk& piece) {
           const batch_shape shape = packer_.measure({&piece, 1}, info_);
-          packer_.pack({&piece, 1}, shape, info_, slots_[0].block, static_cast<const std::byte*>(batch_.get()));
+          packer_.pack({&piece, 1}, shape, info_, slots_[0].block,
+                       static_cast<const std::byte*>(batch_.get()));
           return begin(shape, slots_[0], direct_);
         },
         [&](void* target, const void* source, std::size_t bytes) { read(target, source, bytes); });
@@ -184,7 +198,8 @@ class cuda_model final : public model {
 
   static target describe(const model_definition<Backend>& definition, const tensor_source& source,
                          const load_options& options) {
-    target device = gpu_layout::describe(options.type.value_or(element_type::bf16), cuda_kernels::launcher(nullptr).shared_bytes());
+    target device = gpu_layout::describe(options.type.value_or(element_type::bf16),
+                                         cuda_kernels::launcher(nullptr).shared_bytes());
     device.fuse = options.fuse;
     if (!options.type) {
       const weight_loader loader(source, definition.names);
@@ -258,17 +273,20 @@ class cuda_model final : public model {
 
   void read(void* target, const void* source, std::size_t bytes) const {
     const cuda_kernels::device_scope scope(device_);
-    cuda_kernels::check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToHost, stream_), "copying results");
+    cuda_kernels::check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToHost, stream_),
+                        "copying results");
     cuda_kernels::check(cudaStreamSynchronize(stream_), "running a step");
   }
 
   /// Launches the copy of a slot's batch, and gives the step that reads it.
   cuda_kernels::step begin(const batch_shape& shape, const slot& from, cuda_kernels::launcher& queue) {
-    cuda_kernels::batch_transfer transfer{reinterpret_cast<const uint4*>(from.block), static_cast<uint4*>(batch_.get()),
-                                          batch_packer::view(shape, from.block), batch_packer::cells(shape, from.block), lowered_.history()};
+    cuda_kernels::batch_transfer transfer{
+        reinterpret_cast<const uint4*>(from.block), static_cast<uint4*>(batch_.get()),
+        batch_packer::view(shape, from.block), batch_packer::cells(shape, from.block), lowered_.history()};
     transfer.batch.sampled = static_cast<token_id*>(sampled_.get());
     // A token takes at least 16 bytes, so each has a thread.
-    const std::size_t blocks = ceil_div<std::size_t>(batch_packer::fixed_bytes(shape), fetch_threads * sizeof(uint4));
+    const std::size_t blocks =
+        ceil_div<std::size_t>(batch_packer::fixed_bytes(shape), fetch_threads * sizeof(uint4));
     // Kernels read the batch and the cache before they wait, so neither may still be changing.
     queue.break_chain();
     queue.launch(cuda_kernels::fetch_batch_kernel<fetch_threads>, {dim3(blocks), fetch_threads}, transfer);
@@ -321,7 +339,8 @@ inline std::string find_problem(cuda /*backend*/, const load_options& options) {
 }
 
 template <std::derived_from<cuda> Backend>
-model_info measure_model(const model_definition<Backend>& definition, const tensor_source& source, const load_options& options) {
+model_info measure_model(const model_definition<Backend>& definition, const tensor_source& source,
+                         const load_options& options) {
   const cuda_kernels::device_scope scope(options.device);
   return cuda_model<Backend>::lower(definition, source, options).info();
 }

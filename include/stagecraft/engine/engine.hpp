@@ -40,15 +40,17 @@ class batch_error : public error {
   std::shared_ptr<const std::vector<outcome>> outcomes_;
 };
 
-/// Runs many requests at once, on token ids. Any thread may call it, and so may a callback. Destroying it, which
-/// a callback must not do, aborts the requests and waits for their callbacks. See docs/engine.md.
+/// Runs many requests at once, on token ids. Any thread may call it, and so may a callback. Destroying it,
+/// which a callback must not do, aborts the requests and waits for their callbacks. See docs/engine.md.
 class engine {
  public:
-  explicit engine(std::unique_ptr<model> source, std::vector<token_id> end_tokens = {}, const engine_options& options = {},
-                  transcript_maker make_transcript = {}) {
+  explicit engine(std::unique_ptr<model> source, std::vector<token_id> end_tokens = {},
+                  const engine_options& options = {}, transcript_maker make_transcript = {}) {
     detail::require_between("max_requests", options.max_requests, 1, 1 << 30);
-    detail::require_between("the number of end tokens", std::ssize(end_tokens), 0, request_limits::end_tokens);
-    job_context context{source->info(), std::move(end_tokens), std::move(make_transcript), options.prefix_caching};
+    detail::require_between("the number of end tokens", std::ssize(end_tokens), 0,
+                            request_limits::end_tokens);
+    job_context context{source->info(), std::move(end_tokens), std::move(make_transcript),
+                        options.prefix_caching};
     loop_ = std::make_shared<engine_loop>(std::move(source), std::move(context), options);
   }
   engine(engine&&) noexcept = default;
@@ -70,7 +72,8 @@ class engine {
   request_handle submit(std::span<const token_id> prompt, const generate_options& options = {}) {
     check(options);
     check_prompt(prompt, std::min(options.max_tokens, 1), info());
-    return request_handle(enqueue(prompt, options, 0, options.has_callbacks() ? loop_->callback_thread() : nullptr, true));
+    return request_handle(
+        enqueue(prompt, options, 0, options.has_callbacks() ? loop_->callback_thread() : nullptr, true));
   }
 
   /// Does nothing if no live request has this id.
@@ -78,7 +81,8 @@ class engine {
 
   /// Runs one step and its callbacks, for an engine without a background loop. False when no work is left.
   bool step() {
-    require(!loop_->runs_by_itself(), "step: this engine has a background loop; load it with engine.background = false");
+    require(!loop_->runs_by_itself(),
+            "step: this engine has a background loop; load it with engine.background = false");
     return loop_->step();
   }
 
@@ -91,9 +95,10 @@ class engine {
     return std::move(generate_batch({&ids, 1}, options).front());
   }
 
-  /// Results are in the order of the prompts, and each is what its prompt gives alone. All are checked before any
-  /// runs. Callbacks run on the calling thread, and an exception from one ends the call.
-  std::vector<generation> generate_batch(std::span<const std::vector<token_id>> prompts, const generate_options& options = {}) {
+  /// Results are in the order of the prompts, and each is what its prompt gives alone. All are checked before
+  /// any runs. Callbacks run on the calling thread, and an exception from one ends the call.
+  std::vector<generation> generate_batch(std::span<const std::vector<token_id>> prompts,
+                                         const generate_options& options = {}) {
     check_batch(prompts, options);
     batch_call call(options, prompts.size());
     const std::size_t window = std::max(1, 4 * info().limits.sequences / options.n);
@@ -111,13 +116,15 @@ class engine {
   }
 
   /// Runs a text once. Returns its logits and the tapped keys at `positions`, or at all of them.
-  forward_result forward(std::span<const token_id> ids, std::vector<tap> taps = {}, std::vector<int> positions = {}) {
+  forward_result forward(std::span<const token_id> ids, std::vector<tap> taps = {},
+                         std::vector<int> positions = {}) {
     check_prompt(ids, 0, info());
     if (positions.empty()) {
       positions.resize(ids.size());
       std::iota(positions.begin(), positions.end(), 0);
     }
-    for (const int position : positions) detail::require_between("a position", position, 0, std::ssize(ids) - 1);
+    for (const int position : positions)
+      detail::require_between("a position", position, 0, std::ssize(ids) - 1);
     std::ranges::sort(positions);
     positions.erase(std::ranges::unique(positions).begin(), positions.end());
     const auto result = std::make_shared<forward_result>();
@@ -125,7 +132,8 @@ class engine {
     const std::uint64_t serial = loop_->next_serial();
     request_handle handle = [&] {
       const auto results = open_channel(ids, {.max_tokens = 0}, 0, serial, nullptr);
-      loop_->add(std::make_unique<forward_job>(results, serial, loop_->context, std::move(taps), result), false);
+      loop_->add(std::make_unique<forward_job>(results, serial, loop_->context, std::move(taps), result),
+                 false);
       return request_handle(results);
     }();
     if (handle.get().finish == finish_reason::abort) throw engine_stopped("the engine has been destroyed");
@@ -154,7 +162,8 @@ class engine {
       guard(options.on_token);
       guard(options.on_update);
       guard(options.on_finish);
-      options.on_finish = [this, users = options.on_finish](std::size_t index, const generation& result, const std::exception_ptr& failure) {
+      options.on_finish = [this, users = options.on_finish](std::size_t index, const generation& result,
+                                                            const std::exception_ptr& failure) {
         outcomes[index] = {result, failure};
         live.erase(index);
         if (users) users(index, result, failure);
@@ -165,7 +174,8 @@ class engine {
     void guard(std::function<void(Arguments...)>& callback) {
       if (!callback) return;
       // One copy serves all the prompts, so that it may keep state.
-      callback = [this, users = std::make_shared<std::function<void(Arguments...)>>(std::move(callback))](Arguments... arguments) {
+      callback = [this, users = std::make_shared<std::function<void(Arguments...)>>(std::move(callback))](
+                     Arguments... arguments) {
         try {
           if (!interruption) (*users)(arguments...);
         } catch (...) {
@@ -188,7 +198,8 @@ class engine {
           if (outcomes[i].failure) std::rethrow_exception(outcomes[i].failure);
         } catch (const std::exception& problem) {
           if (outcomes.size() == 1) throw;
-          const std::string message = fmt::format("prompt {} of {}: {}", i + 1, outcomes.size(), problem.what());
+          const std::string message =
+              fmt::format("prompt {} of {}: {}", i + 1, outcomes.size(), problem.what());
           throw batch_error(message, std::move(outcomes));
         }
       }
@@ -213,8 +224,10 @@ class engine {
   void check_batch(std::span<const std::vector<token_id>> prompts, const generate_options& options) const {
     loop_->require_outside_step();
     check(options);
-    require(!options.on_text || prompts.size() == 1, "on_text streams one prompt; for {}, use on_update", prompts.size());
-    require(options.id.empty() || prompts.size() == 1, "an id names one request, and the batch has {}", prompts.size());
+    require(!options.on_text || prompts.size() == 1, "on_text streams one prompt; for {}, use on_update",
+            prompts.size());
+    require(options.id.empty() || prompts.size() == 1, "an id names one request, and the batch has {}",
+            prompts.size());
     for (std::size_t i = 0; i < prompts.size(); ++i) {
       try {
         check_prompt(prompts[i], std::min(options.max_tokens, 1), info());
@@ -225,15 +238,17 @@ class engine {
     }
   }
 
-  std::shared_ptr<channel> open_channel(std::span<const token_id> prompt, generate_options options, std::size_t index,
-                                        std::uint64_t serial, std::function<void(std::function<void()>)> post) const {
+  std::shared_ptr<channel> open_channel(std::span<const token_id> prompt, generate_options options,
+                                        std::size_t index, std::uint64_t serial,
+                                        std::function<void(std::function<void()>)> post) const {
     return std::make_shared<channel>(std::vector(prompt.begin(), prompt.end()), std::move(options), index,
                                      channel::links{[loop = loop_, serial] { loop->abort(serial); },
                                                     [loop = loop_] { return help(*loop); }, std::move(post)});
   }
 
-  std::shared_ptr<channel> enqueue(std::span<const token_id> prompt, generate_options options, std::size_t index,
-                                   std::function<void(std::function<void()>)> post, bool limited) {
+  std::shared_ptr<channel> enqueue(std::span<const token_id> prompt, generate_options options,
+                                   std::size_t index, std::function<void(std::function<void()>)> post,
+                                   bool limited) {
     if (!options.seed && options.temperature > 0) {
       std::random_device source;
       options.seed = std::uniform_int_distribution<std::uint64_t>()(source);

@@ -37,7 +37,9 @@ class engine_stopped : public error {
 class engine_loop {
  public:
   engine_loop(std::unique_ptr<model> source, job_context jobs, const engine_options& options)
-      : context(std::move(jobs)), options_(options), runner_(std::in_place, std::move(source), options.prefix_caching) {}
+      : context(std::move(jobs)),
+        options_(options),
+        runner_(std::in_place, std::move(source), options.prefix_caching) {}
 
   const job_context context;
 
@@ -49,9 +51,11 @@ class engine_loop {
     if (stopped_) throw engine_stopped(*stopped_);
     const generate_options& options = added->options();
     if (limited && samples_ + options.n > options_.max_requests) {
-      throw queue_full(fmt::format("the queue is full: it has {} requests, and max_requests is {}", samples_, options_.max_requests));
+      throw queue_full(fmt::format("the queue is full: it has {} requests, and max_requests is {}", samples_,
+                                   options_.max_requests));
     }
-    require(options.id.empty() || !ids_.contains(options.id), "a live request already has the id \"{}\"", options.id);
+    require(options.id.empty() || !ids_.contains(options.id), "a live request already has the id \"{}\"",
+            options.id);
     if (options_.background && !thread_.joinable()) start_thread();
     if (!options.id.empty()) ids_.emplace(options.id, added->serial);
     samples_ += options.n;
@@ -104,7 +108,8 @@ class engine_loop {
 
   /// Throws if the caller would wait for the step that it is part of.
   void require_outside_step() const {
-    require(driver_ != std::this_thread::get_id(), "a logit processor cannot wait for the engine that is running it");
+    require(driver_ != std::this_thread::get_id(),
+            "a logit processor cannot wait for the engine that is running it");
   }
 
   /// One step on the caller's thread, and then its callbacks. False if nothing is left to do.

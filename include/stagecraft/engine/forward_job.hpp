@@ -14,12 +14,13 @@
 namespace stagecraft {
 
 struct forward_result {
-  std::vector<int> positions;    ///< In order.
+  std::vector<int> positions;  ///< In order.
   tapped_key logits;
   std::vector<tapped_key> keys;  ///< In the order that they are written.
 
   /// A key's values at a position. If several operations of the layer write it, `occurrence` counts them.
-  [[nodiscard]] std::span<const float> at(std::string_view key, int layer, int position, int occurrence = 0) const {
+  [[nodiscard]] std::span<const float> at(std::string_view key, int layer, int position,
+                                          int occurrence = 0) const {
     for (const tapped_key& found : keys) {
       if (found.key == key && found.layer == layer && occurrence-- == 0) return row(found, position);
     }
@@ -40,8 +41,8 @@ struct forward_result {
 /// Runs a text once, and keeps its logits and tapped keys at the result's positions.
 class forward_job final : public job {
  public:
-  forward_job(std::shared_ptr<channel> results, std::uint64_t number, const job_context& context, std::vector<tap> taps,
-              std::shared_ptr<forward_result> result)
+  forward_job(std::shared_ptr<channel> results, std::uint64_t number, const job_context& context,
+              std::vector<tap> taps, std::shared_ptr<forward_result> result)
       : job(std::move(results), number, context), taps_(std::move(taps)), result_(std::move(result)) {}
 
   [[nodiscard]] pace needs() const override { return pace::traced; }
@@ -65,7 +66,8 @@ class forward_job final : public job {
         kept = traced[i];
         kept.values.reserve(positions.size() * kept.width);
       }
-      for (auto at = std::ranges::lower_bound(positions, part.start); at != positions.end() && *at < end_position; ++at) {
+      for (auto at = std::ranges::lower_bound(positions, part.start);
+           at != positions.end() && *at < end_position; ++at) {
         const auto row = values.begin() + (std::ptrdiff_t{*at - part.start} * kept.width);
         kept.values.insert(kept.values.end(), row, row + kept.width);
       }

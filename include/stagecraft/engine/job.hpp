@@ -74,7 +74,10 @@ class job {
     if (of.index == 0 && cached_tokens_ < 0) cached_tokens_ = of.cached_tokens();
     const int first = part.start + static_cast<int>(part.ids.size()) - part.outputs;
     const int targets = std::clamp(prompt_length() - 1 - first, 0, part.outputs);
-    chunk result{.ids = part.ids, .start = part.start, .pages = part.pages, .outputs = part.outputs,
+    chunk result{.ids = part.ids,
+                 .start = part.start,
+                 .pages = part.pages,
+                 .outputs = part.outputs,
                  .planned_length = of.planned_length};
     if (targets > 0) result.targets = std::span(channel_->prompt()).subspan(first + 1, targets);
     result.target_logprobs = options().prompt_logprobs.value_or(0);
@@ -86,7 +89,8 @@ class job {
   void take(strand& from, int position, const step_output& output, scheduler& queue) {
     if (position + 1 >= prompt_length()) return take_draw(from, output, queue);
     require_finite(output.result.token);
-    channel_->add_prompt_logprob(output.scored(channel_->prompt()[position + 1], options().prompt_logprobs.value_or(0)));
+    channel_->add_prompt_logprob(
+        output.scored(channel_->prompt()[position + 1], options().prompt_logprobs.value_or(0)));
   }
 
   virtual void trace(model& /*source*/, const chunk& /*part*/, scheduler& /*queue*/) {}
@@ -118,7 +122,9 @@ class job {
   [[nodiscard]] const job_context& context() const { return context_; }
   [[nodiscard]] channel& results() const { return *channel_; }
   [[nodiscard]] int prompt_length() const { return static_cast<int>(channel_->prompt().size()); }
-  [[nodiscard]] int most_tokens() const { return std::min(options().max_tokens, context_.info.max_context - prompt_length()); }
+  [[nodiscard]] int most_tokens() const {
+    return std::min(options().max_tokens, context_.info.max_context - prompt_length());
+  }
   [[nodiscard]] const std::vector<std::shared_ptr<strand>>& live() const { return live_; }
 
   void require_finite(token_id drawn) const {
@@ -126,7 +132,9 @@ class job {
             context_.info.type == element_type::f16 ? "; bfloat16 has more range" : "");
   }
 
-  [[nodiscard]] bool is_stop_token(token_id token) const { return std::ranges::count(options().stop_token_ids, token) > 0; }
+  [[nodiscard]] bool is_stop_token(token_id token) const {
+    return std::ranges::count(options().stop_token_ids, token) > 0;
+  }
   [[nodiscard]] bool is_end_token(token_id token) const {
     return !options().ignore_eos && std::ranges::count(context_.end_tokens, token) > 0;
   }
@@ -135,7 +143,8 @@ class job {
     return is_stop_token(token) ? options().include_stop : !is_end_token(token);
   }
 
-  /// A strand of the prompt, which the caller must add to the scheduler. The first scores the prompt, if asked.
+  /// A strand of the prompt, which the caller must add to the scheduler. The first scores the prompt, if
+  /// asked.
   strand& begin(int index) {
     strand& added = *live_.emplace_back(std::make_shared<strand>());
     added.owner = this;
@@ -144,9 +153,9 @@ class job {
     added.planned_length = prompt_length() + std::max(most_tokens() - 1, 0);
     added.next_output = index == 0 && options().prompt_logprobs ? 0 : prompt_length() - 1;
     added.rank = serial;
-    added.cache_space = fmt::format("{} {} {}", context_.prefix_caching ? 0 : serial,
-                                    added.planned_length < context_.info.special_length ? 0 : added.planned_length,
-                                    options().cache_salt);
+    added.cache_space = fmt::format(
+        "{} {} {}", context_.prefix_caching ? 0 : serial,
+        added.planned_length < context_.info.special_length ? 0 : added.planned_length, options().cache_salt);
     return added;
   }
 
@@ -159,7 +168,8 @@ class job {
   void end(strand& ended, scheduler& queue) {
     queue.remove(ended);
     ended.owner = nullptr;
-    std::erase_if(live_, [address = &ended](const std::shared_ptr<strand>& one) { return one.get() == address; });
+    std::erase_if(live_,
+                  [address = &ended](const std::shared_ptr<strand>& one) { return one.get() == address; });
   }
 
  private:

@@ -42,8 +42,8 @@ class lowered_model {
   using overhead = std::function<std::size_t(const batch_limits&, std::size_t, std::size_t)>;
 
   /// Sizes everything to fit `available_bytes` and the options' limit, or throws. Allocates nothing.
-  lowered_model(const model_definition<Backend>& definition, const target& device, const load_options& options,
-                std::size_t available_bytes, overhead other_bytes = {})
+  lowered_model(const model_definition<Backend>& definition, const target& device,
+                const load_options& options, std::size_t available_bytes, overhead other_bytes = {})
       : lower_(definition.lower),
         other_bytes_(std::move(other_bytes)),
         taps_(options.taps),
@@ -56,14 +56,17 @@ class lowered_model {
     const memory_need need = measure();
     constexpr double mib = 1 << 20;
     require(need.total() <= room,
-            "not enough memory: the model needs {:.0f} MiB ({:.0f} of weights, {:.0f} of activations and buffers, "
+            "not enough memory: the model needs {:.0f} MiB ({:.0f} of weights, {:.0f} of activations and "
+            "buffers, "
             "{:.0f} for a cache of {} tokens) and {:.0f} MiB {}",
             static_cast<double>(need.total()) / mib, static_cast<double>(need.weight_bytes) / mib,
-            static_cast<double>(need.arena_bytes + need.other_bytes) / mib, static_cast<double>(need.cache_bytes) / mib,
-            cache_tokens(), static_cast<double>(room) / mib, limited ? "is the memory_limit" : "are free");
+            static_cast<double>(need.arena_bytes + need.other_bytes) / mib,
+            static_cast<double>(need.cache_bytes) / mib, cache_tokens(), static_cast<double>(room) / mib,
+            limited ? "is the memory_limit" : "are free");
     if (options.cache_tokens == 0 && cache_tokens() < wanted_context) {
       options.events.warn(fmt::format("{} limits the context to {} of the model's {} tokens",
-                                      limited ? "memory_limit" : "free memory", cache_tokens(), wanted_context));
+                                      limited ? "memory_limit" : "free memory", cache_tokens(),
+                                      wanted_context));
     }
     info_ = {.family = definition.family,
              .backend = Backend::name,
@@ -129,9 +132,10 @@ class lowered_model {
             "cache_tokens is {}; it must hold max_context, {}", options.cache_tokens, options.max_context);
     const std::int64_t context = round_up(context_of(definition, options), page_tokens);
     const std::int64_t each = options.memory_limit > 0 ? context : std::min<std::int64_t>(context, 512);
-    const auto usable = static_cast<int>(std::min<std::int64_t>(std::max(context, each * options.max_sequences), 1 << 30));
-    return limits_for(ceil_div(options.cache_tokens > 0 ? options.cache_tokens : usable, page_tokens), options,
-                      context_of(definition, options));
+    const auto usable =
+        static_cast<int>(std::min<std::int64_t>(std::max(context, each * options.max_sequences), 1 << 30));
+    return limits_for(ceil_div(options.cache_tokens > 0 ? options.cache_tokens : usable, page_tokens),
+                      options, context_of(definition, options));
   }
 
   static int context_of(const model_definition<Backend>& definition, const load_options& options) {
@@ -157,7 +161,8 @@ class lowered_model {
 
   [[nodiscard]] memory_need measure() const {
     memory_need need = memory_.need();
-    if (other_bytes_) need.other_bytes = other_bytes_(memory_.limits(), need.weight_bytes, plan_of({}).launches.size());
+    if (other_bytes_)
+      need.other_bytes = other_bytes_(memory_.limits(), need.weight_bytes, plan_of({}).launches.size());
     return need;
   }
 
@@ -176,7 +181,8 @@ class lowered_model {
     const std::size_t smallest = resize(least);
     if (smallest >= room || most <= least) return;
     const std::size_t goal = limited ? room : smallest + ((room - smallest) / 2);
-    const std::size_t page_bytes = std::max<std::size_t>(1, ceil_div<std::size_t>(wanted.total() - smallest, most - least));
+    const std::size_t page_bytes =
+        std::max<std::size_t>(1, ceil_div<std::size_t>(wanted.total() - smallest, most - least));
     auto pages = static_cast<int>(std::min<std::size_t>(most, least + ((goal - smallest) / page_bytes)));
     for (std::size_t bytes = resize(pages); bytes > goal; bytes = resize(pages))
       pages = std::max(least, pages - static_cast<int>(ceil_div(bytes - goal, page_bytes)));

@@ -23,8 +23,8 @@ struct chunk {
   std::span<const token_id> targets = {};
   /// How long the sequence may grow. It picks rotary scaling that depends on length, so keep it fixed.
   int planned_length = 0;
-  int logprobs = -1;         ///< From 0 up, drawn tokens are scored, and this many likeliest are listed.
-  int target_logprobs = 0;   ///< How many are listed beside each target.
+  int logprobs = -1;        ///< From 0 up, drawn tokens are scored, and this many likeliest are listed.
+  int target_logprobs = 0;  ///< How many are listed beside each target.
   /// For the last output, in host memory. Its `output` is ignored, and of `prompt` only the size is read.
   logit_rules rules = {};
 };
@@ -82,8 +82,8 @@ class model {
   /// Queues a copy of one page of the cache over another.
   virtual void copy_page(int from, int to) = 0;
 
-  /// Runs one chunk, all of whose tokens are outputs, while no step is queued. Returns its logits, and then the
-  /// tapped keys in the order that they are written.
+  /// Runs one chunk, all of whose tokens are outputs, while no step is queued. Returns its logits, and then
+  /// the tapped keys in the order that they are written.
   virtual std::vector<tapped_key> trace(const chunk& part, std::span<const tap> taps) = 0;
 };
 

@@ -42,11 +42,13 @@ class native_model final : public model {
     if (thread_count(options) > 1) helpers_ = std::make_unique<Eigen::ThreadPool>(thread_count(options) - 1);
   }
 
-  static lowered_model<native> lower(const model_definition<native>& definition, const tensor_source& /*source*/,
-                                     const load_options& options) {
+  static lowered_model<native> lower(const model_definition<native>& definition,
+                                     const tensor_source& /*source*/, const load_options& options) {
     const auto other_bytes = [vocabulary = definition.vocab_size, threads = thread_count(options)](
-                                 const batch_limits& limits, std::size_t weight_bytes, std::size_t /*launches*/) {
-      return batch_packer::most_bytes(limits, vocabulary) + (weight_loader::piece_bytes * weight_loader::threads_for(weight_bytes, threads));
+                                 const batch_limits& limits, std::size_t weight_bytes,
+                                 std::size_t /*launches*/) {
+      return batch_packer::most_bytes(limits, vocabulary) +
+             (weight_loader::piece_bytes * weight_loader::threads_for(weight_bytes, threads));
     };
     return {definition, target{}, options, available_host_bytes(), other_bytes};
   }
@@ -79,7 +81,8 @@ class native_model final : public model {
     require_page(from, info());
     require_page(to, info());
     for (const page_run& pool : lowered_.pools())
-      std::memmove(lowered_.cache() + pool.start_of(to), lowered_.cache() + pool.start_of(from), pool.page_bytes);
+      std::memmove(lowered_.cache() + pool.start_of(to), lowered_.cache() + pool.start_of(from),
+                   pool.page_bytes);
   }
 
   std::vector<tapped_key> trace(const chunk& part, std::span<const tap> taps) override {
@@ -136,7 +139,8 @@ class native_model final : public model {
 /// Why a back end cannot run here; empty if it can.
 inline std::string find_problem(native /*backend*/, const load_options& /*options*/) { return {}; }
 
-inline model_info measure_model(const model_definition<native>& definition, const tensor_source& source, const load_options& options) {
+inline model_info measure_model(const model_definition<native>& definition, const tensor_source& source,
+                                const load_options& options) {
   return native_model::lower(definition, source, options).info();
 }
 

@@ -16,18 +16,21 @@ namespace stagecraft {
 inline constexpr int most_biases = 2048;
 
 /// Throws unless every id is in the vocabulary.
-inline void require_known(std::span<const token_id> ids, const model_info& info, std::string_view what = "token id") {
+inline void require_known(std::span<const token_id> ids, const model_info& info,
+                          std::string_view what = "token id") {
   for (const token_id id : ids)
-    require(id >= 0 && id < info.vocab_size, "{} {} is outside the model's vocabulary of {}", what, id, info.vocab_size);
+    require(id >= 0 && id < info.vocab_size, "{} {} is outside the model's vocabulary of {}", what, id,
+            info.vocab_size);
 }
 
 inline void require_page(int page, const model_info& info) {
-  require(page >= 0 && page < info.limits.pages, "step: page {} is outside the cache of {}", page, info.limits.pages);
+  require(page >= 0 && page < info.limits.pages, "step: page {} is outside the cache of {}", page,
+          info.limits.pages);
 }
 
 inline void require_outputs(int first, int count, const batch_shape& shape) {
-  require(first >= 0 && count >= 0 && count <= shape.outputs - first, "logits: asked for {} outputs from {}; the step has {}",
-          count, first, shape.outputs);
+  require(first >= 0 && count >= 0 && count <= shape.outputs - first,
+          "logits: asked for {} outputs from {}; the step has {}", count, first, shape.outputs);
 }
 
 /// Checks a step's chunks and writes them as one block: its length in bytes, then the arrays of a
@@ -36,9 +39,11 @@ inline void require_outputs(int first, int count, const batch_shape& shape) {
 class batch_packer {
  public:
   static std::size_t most_bytes(const batch_limits& limits, int vocabulary) {
-    const batch_shape largest{.tokens = limits.tokens, .sequences = limits.sequences, .outputs = limits.outputs, .has_rules = true};
+    const batch_shape largest{
+        .tokens = limits.tokens, .sequences = limits.sequences, .outputs = limits.outputs, .has_rules = true};
     const std::size_t lists = (sizeof(logit_bias) * most_biases) + mask_bytes(vocabulary);
-    return fixed_bytes(largest) + (sizeof(int) * limits.table_entries()) + ((sizeof(int) + lists) * limits.sequences);
+    return fixed_bytes(largest) + (sizeof(int) * limits.table_entries()) +
+           ((sizeof(int) + lists) * limits.sequences);
   }
 
   /// The bytes before the page tables.
@@ -78,9 +83,10 @@ class batch_packer {
       shape.tokens += size;
       shape.outputs += part.outputs;
       pages += pages_of(part, info);
-      require(shape.tokens <= limits.tokens && shape.outputs <= limits.outputs && pages <= limits.table_entries(),
-              "step: at least {} tokens, {} outputs and {} pages; the limits are {}, {} and {}", shape.tokens,
-              shape.outputs, pages, limits.tokens, limits.outputs, limits.table_entries());
+      require(
+          shape.tokens <= limits.tokens && shape.outputs <= limits.outputs && pages <= limits.table_entries(),
+          "step: at least {} tokens, {} outputs and {} pages; the limits are {}, {} and {}", shape.tokens,
+          shape.outputs, pages, limits.tokens, limits.outputs, limits.table_entries());
       shape.longest_chunk = std::max(shape.longest_chunk, size);
       shape.longest_context = std::max(shape.longest_context, part.start + size);
       const bool draws = part.outputs > std::ssize(part.targets);
@@ -91,8 +97,8 @@ class batch_packer {
     return shape;
   }
 
-  /// Writes chunks of the measured `shape` to `block`, which holds `most_bytes` and will be read at `address`.
-  /// Sequences that the shape has beyond the chunks get one token each, in the cache's spare page.
+  /// Writes chunks of the measured `shape` to `block`, which holds `most_bytes` and will be read at
+  /// `address`. Sequences that the shape has beyond the chunks get one token each, in the cache's spare page.
   void pack(std::span<const chunk> chunks, const batch_shape& shape, const model_info& info, std::byte* block,
             const std::byte* address) {
     writer out{info, block, address, layout(shape), shape.has_rules};
@@ -216,8 +222,8 @@ class batch_packer {
       if (id >= 0 || sampled_at(id) >= previous_outputs_) require_known({&id, 1}, info);
     }
     require(std::max(part.logprobs, part.target_logprobs) <= most_top_logprobs && part.target_logprobs >= 0,
-            "step: a chunk lists {} and {} log-probabilities; the most is {}", part.logprobs, part.target_logprobs,
-            most_top_logprobs);
+            "step: a chunk lists {} and {} log-probabilities; the most is {}", part.logprobs,
+            part.target_logprobs, most_top_logprobs);
     require(part.rules.biases.size >= 0 && part.rules.biases.size <= most_biases,
             "step: a chunk has {} biases; the most is {}", part.rules.biases.size, most_biases);
     require_known(part.targets, info);

@@ -11,8 +11,8 @@
 
 namespace stagecraft {
 
-/// Counts the users of each page of the cache, and finds full pages by what they hold. A page that nobody uses
-/// can still be found, until it is the one that has lain unused longest and another is needed.
+/// Counts the users of each page of the cache, and finds full pages by what they hold. A page that nobody
+/// uses can still be found, until it is the one that has lain unused longest and another is needed.
 class page_pool {
  public:
   /// A page that can be found.
@@ -22,9 +22,7 @@ class page_pool {
     std::uint64_t step = 0;    ///< That fills it.
   };
 
-  explicit page_pool(int pages) : pages_(pages), free_(pages) {
-    std::iota(free_.rbegin(), free_.rend(), 0);
-  }
+  explicit page_pool(int pages) : pages_(pages), free_(pages) { std::iota(free_.rbegin(), free_.rend(), 0); }
 
   [[nodiscard]] int available() const { return static_cast<int>(free_.size() + unused_.size()); }
   [[nodiscard]] int cached() const { return static_cast<int>(unused_.size()); }

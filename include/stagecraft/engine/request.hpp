@@ -38,7 +38,7 @@ struct scored_token : token_logprob {
 
 /// One sample or beam.
 struct completion {
-  std::string text;                 ///< Without the prompt, special tokens, or the token or string that stopped it.
+  std::string text;  ///< Without the prompt, special tokens, or the token or string that stopped it.
   std::vector<token_id> token_ids;  ///< With the token that stopped it, if one did.
   finish_reason finish = finish_reason::length;
   std::vector<scored_token> logprobs = {};  ///< If asked for, one for each token.
@@ -47,14 +47,14 @@ struct completion {
 
 struct usage_counts {
   int prompt_tokens = 0;
-  int cached_tokens = 0;  ///< Of the prompt's, those that were not computed again.
+  int cached_tokens = 0;      ///< Of the prompt's, those that were not computed again.
   int completion_tokens = 0;  ///< Of all the samples.
 };
 
 /// The result of a request. As a `completion` it is its first sample, or its best beam.
 struct generation : completion {
   std::vector<token_id> prompt_token_ids;
-  std::vector<completion> samples;  ///< All `n`.
+  std::vector<completion> samples;            ///< All `n`.
   std::vector<scored_token> prompt_logprobs;  ///< If asked for, one for each token after the first.
   usage_counts usage;
   bool timed_out = false;
@@ -76,7 +76,8 @@ struct generate_options {
   int top_k = 0;          ///< Keeps the k likeliest tokens; 0 or -1 keeps all.
   float top_p = 1;        ///< Then the fewest whose probabilities reach this.
   float min_p = 0;        ///< Then those with at least this times the best one's probability.
-  std::optional<std::uint64_t> seed = {};  ///< A new one for each prompt unless it is set. Sample `i` adds `i`.
+  std::optional<std::uint64_t> seed =
+      {};  ///< A new one for each prompt unless it is set. Sample `i` adds `i`.
   bool ignore_eos = false;
 
   // A request's callbacks run one at a time and in order. An exception from one fails the request.
@@ -88,8 +89,8 @@ struct generate_options {
   /// Comes last, exactly once, with the index of the prompt, what was made, and the error if it failed.
   std::function<void(std::size_t, const generation&, const std::exception_ptr&)> on_finish = {};
 
-  int n = 1;           ///< How many samples, or how many of the beams.
-  int beam_width = 0;  ///< 0 is no beam search.
+  int n = 1;                 ///< How many samples, or how many of the beams.
+  int beam_width = 0;        ///< 0 is no beam search.
   float length_penalty = 1;  ///< A beam's score is its log-probability over its length to this power.
 
   std::vector<std::string> stop = {};
@@ -125,7 +126,8 @@ class transcript {
   transcript& operator=(const transcript&) = delete;
   virtual ~transcript() = default;
 
-  /// Appends the text that is now certain. True if it ended with a stop string, which counts only if `may_stop`.
+  /// Appends the text that is now certain. True if it ended with a stop string, which counts only if
+  /// `may_stop`.
   virtual bool push(token_id token, bool may_stop, std::string& text) = 0;
   /// Appends what was held back.
   virtual void finish(std::string& text) = 0;

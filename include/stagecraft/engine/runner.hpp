@@ -25,8 +25,8 @@ struct engine_stats {
   std::uint64_t preemptions = 0;
 };
 
-/// Runs jobs on a model, for one thread at a time. It plans a step while the one before runs, on the guess that
-/// no sequence ends there; a token made past an end is dropped.
+/// Runs jobs on a model, for one thread at a time. It plans a step while the one before runs, on the guess
+/// that no sequence ends there; a token made past an end is dropped.
 class runner {
  public:
   runner(std::unique_ptr<model> source, bool prefix_caching)
@@ -35,8 +35,14 @@ class runner {
   [[nodiscard]] bool is_idle() const { return jobs_.empty() && flights_.empty(); }
 
   [[nodiscard]] engine_stats stats() const {
-    return {0, queue_.running(), queue_.waiting(), model_->info().limits.pages - queue_.pool().available(),
-            queue_.pool().cached(), steps_, computed_tokens_, queue_.preemptions()};
+    return {0,
+            queue_.running(),
+            queue_.waiting(),
+            model_->info().limits.pages - queue_.pool().available(),
+            queue_.pool().cached(),
+            steps_,
+            computed_tokens_,
+            queue_.preemptions()};
   }
 
   void add(std::unique_ptr<job> added) {
@@ -48,7 +54,8 @@ class runner {
   /// Does nothing if the job has ended.
   void abort(std::uint64_t serial, const std::exception_ptr& failure = {}, bool timed_out = false) {
     const auto found = jobs_.find(serial);
-    if (found != jobs_.end()) guarded(*found->second, [&] { found->second->cancel(queue_, failure, timed_out); });
+    if (found != jobs_.end())
+      guarded(*found->second, [&] { found->second->cancel(queue_, failure, timed_out); });
   }
 
   void abort_all(const std::exception_ptr& failure) {
@@ -58,10 +65,12 @@ class runner {
   /// The jobs that have ended since the last call, for the caller to close.
   std::vector<std::unique_ptr<job>> take_ended() { return std::exchange(ended_, {}); }
 
-  /// Fills the model's queue, and takes the results of its oldest step. An exception means that the model failed.
+  /// Fills the model's queue, and takes the results of its oldest step. An exception means that the model
+  /// failed.
   void step() {
     const auto now = std::chrono::steady_clock::now();
-    while (!deadlines_.empty() && deadlines_.begin()->first <= now) abort(deadlines_.begin()->second, {}, true);
+    while (!deadlines_.empty() && deadlines_.begin()->first <= now)
+      abort(deadlines_.begin()->second, {}, true);
     bool drains = false;
     while (!drains && std::ssize(flights_) < model_->info().queue_depth && submit(drains)) {
     }
@@ -102,7 +111,8 @@ class runner {
         continue;
       }
       chunks_.push_back(of.owner->describe(part));
-      if (part.outputs > 0) flight.push_back({of.shared_from_this(), part.start + size - part.outputs, part.outputs});
+      if (part.outputs > 0)
+        flight.push_back({of.shared_from_this(), part.start + size - part.outputs, part.outputs});
     }
     if (chunks_.empty()) return false;
     model_->submit(chunks_);
@@ -119,7 +129,9 @@ class runner {
     for (const outputs& part : flight) {
       for (int i = 0; i < part.count; ++i, ++row) {
         if (job* const owner = part.of->owner)
-          guarded(*owner, [&] { owner->take(*part.of, part.first_position + i, {*model_, row, results[row]}, queue_); });
+          guarded(*owner, [&] {
+            owner->take(*part.of, part.first_position + i, {*model_, row, results[row]}, queue_);
+          });
       }
     }
   }

@@ -21,13 +21,16 @@ class sampling_job final : public job {
  public:
   using job::job;
 
-  [[nodiscard]] pace needs() const override { return options().processor ? pace::reads_logits : pace::queued; }
+  [[nodiscard]] pace needs() const override {
+    return options().processor ? pace::reads_logits : pace::queued;
+  }
 
   void start(scheduler& queue) override {
     if (!options().allowed_token_ids.empty()) allowed_.resize(ceil_div(context().info.vocab_size, 32));
     for (const token_id token : options().allowed_token_ids) allowed_[token / 32] |= 1U << (token % 32);
     const bool reads_last_token =
-        options().processor || std::ranges::any_of(options().bad_words, [](const auto& word) { return word.size() > 1; });
+        options().processor ||
+        std::ranges::any_of(options().bad_words, [](const auto& word) { return word.size() > 1; });
     samples_.resize(options().n);
     for (int i = 0; i < options().n; ++i) {
       if (context().make_transcript) samples_[i].text = context().make_transcript(options());
@@ -43,7 +46,9 @@ class sampling_job final : public job {
     std::vector<logit_bias> biases;
   };
 
-  [[nodiscard]] std::span<const token_id> made_by(const strand& of) const { return std::span(of.tokens).subspan(prompt_length()); }
+  [[nodiscard]] std::span<const token_id> made_by(const strand& of) const {
+    return std::span(of.tokens).subspan(prompt_length());
+  }
 
   [[nodiscard]] sampling_settings settings_of(const strand& of) const {
     sampling_settings settings = sampling_of(options());
@@ -60,7 +65,9 @@ class sampling_job final : public job {
       std::ranges::for_each(options().stop_token_ids, ban);
     }
     for (const std::vector<token_id>& word : options().bad_words) {
-      if (word.size() <= of.tokens.size() + 1 && std::equal(word.rbegin() + 1, word.rend(), of.tokens.rbegin())) ban(word.back());
+      if (word.size() <= of.tokens.size() + 1 &&
+          std::equal(word.rbegin() + 1, word.rend(), of.tokens.rbegin()))
+        ban(word.back());
     }
     logit_rules rules = penalties_of(options());
     rules.prompt = {of.tokens.data(), prompt_length()};
@@ -85,7 +92,8 @@ class sampling_job final : public job {
     rules.output = {made.data(), static_cast<int>(made.size())};
     native_kernels::apply_rules(rules, logits);
     options().processor(made, logits);
-    scored_token drawn{{native_kernels::draw(logits, {settings_of(of), static_cast<int>(of.tokens.size()) - 1})}};
+    scored_token drawn{
+        {native_kernels::draw(logits, {settings_of(of), static_cast<int>(of.tokens.size()) - 1})}};
     if (const std::optional<int> count = options().logprobs) {
       const native_kernels::log_softmax describe(raw);
       drawn.logprob = describe(drawn.token).logprob;
@@ -101,8 +109,9 @@ class sampling_job final : public job {
       results().add(from.index, {}, "", finish_reason::length);
       return end(from, queue);
     }
-    scored_token drawn = options().processor ? draw_here(from, output)
-                                             : output.scored(output.result.token, options().logprobs.value_or(0));
+    scored_token drawn = options().processor
+                             ? draw_here(from, output)
+                             : output.scored(output.result.token, options().logprobs.value_or(0));
     const token_id token = drawn.token;
     sample& own = samples_[from.index];
     require(token != no_token || (own.biases.empty() && allowed_.empty() && !options().processor),
@@ -112,7 +121,8 @@ class sampling_job final : public job {
 
     const auto made = std::ssize(made_by(from));
     std::string text;
-    const bool has_stop_string = own.text && is_spelled(token) && own.text->push(token, made >= options().min_tokens, text);
+    const bool has_stop_string =
+        own.text && is_spelled(token) && own.text->push(token, made >= options().min_tokens, text);
     std::optional<finish_reason> finish;
     if (made == most_tokens()) finish = finish_reason::length;
     if (has_stop_string || is_end_token(token) || is_stop_token(token)) finish = finish_reason::stop;

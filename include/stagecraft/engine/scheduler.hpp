@@ -18,9 +18,9 @@ namespace stagecraft {
 class token_sequence {
  public:
   std::vector<token_id> tokens;
-  int planned_length = 0;  ///< How many tokens pass through the model at most.
-  int next_output = 0;     ///< From this position on, every token gets its successor predicted.
-  std::uint64_t rank = 0;  ///< The lowest goes first, and is the last to lose its pages.
+  int planned_length = 0;   ///< How many tokens pass through the model at most.
+  int next_output = 0;      ///< From this position on, every token gets its successor predicted.
+  std::uint64_t rank = 0;   ///< The lowest goes first, and is the last to lose its pages.
   std::string cache_space;  ///< Pages are shared only within one.
   bool shares = true;
   /// Whether a step may feed it the token that the step before draws, which its owner has not yet seen.
@@ -59,11 +59,12 @@ struct step_plan {
   std::vector<scheduled> parts;
 };
 
-/// Decides what runs in each step, and in which pages. Steps run in the order that they are planned, so a page
-/// may change hands while one that uses it is still queued. Any sequence must fit the cache alone.
+/// Decides what runs in each step, and in which pages. Steps run in the order that they are planned, so a
+/// page may change hands while one that uses it is still queued. Any sequence must fit the cache alone.
 class scheduler {
  public:
-  scheduler(const batch_limits& limits, bool prefix_caching) : limits_(limits), prefix_caching_(prefix_caching), pool_(limits.pages) {}
+  scheduler(const batch_limits& limits, bool prefix_caching)
+      : limits_(limits), prefix_caching_(prefix_caching), pool_(limits.pages) {}
 
   [[nodiscard]] const page_pool& pool() const { return pool_; }
   [[nodiscard]] int running() const { return static_cast<int>(running_.size()); }
@@ -126,7 +127,9 @@ class scheduler {
  private:
   [[nodiscard]] int pages_for(int tokens) const { return ceil_div(tokens, limits_.page_tokens); }
   [[nodiscard]] bool has_room() const { return left_.sequences > 0 && left_.tokens > 0 && left_.outputs > 0; }
-  static int known_tokens(const token_sequence& of) { return std::min(static_cast<int>(of.tokens.size()), of.planned_length); }
+  static int known_tokens(const token_sequence& of) {
+    return std::min(static_cast<int>(of.tokens.size()), of.planned_length);
+  }
 
   [[nodiscard]] int ready_tokens(const token_sequence& of) const {
     if (of.next_output < known_tokens(of)) return known_tokens(of) - of.computed_;
@@ -137,7 +140,9 @@ class scheduler {
   /// Gives the next token a page of the sequence's own. False if the sequence itself had to make way.
   bool reserve(token_sequence& next) {
     const std::size_t index = next.computed_ / limits_.page_tokens;
-    const auto needs_page = [&] { return index == next.pages_.size() || pool_.is_shared(next.pages_[index]); };
+    const auto needs_page = [&] {
+      return index == next.pages_.size() || pool_.is_shared(next.pages_[index]);
+    };
     while (needs_page() && pool_.available() == 0) {
       preempt();
       if (next.place_ != token_sequence::place::running) return false;
@@ -171,8 +176,9 @@ class scheduler {
     if (pages_for(end) > entries_left_) return;
     const int outputs = std::max(0, end - next.next_output);
     if (end > std::ssize(next.tokens)) fed_[left_.sequences - 1] = next.drawn_;
-    const std::span<const token_id> ids =
-        end > std::ssize(next.tokens) ? std::span(&fed_[left_.sequences - 1], 1) : std::span(next.tokens).subspan(next.computed_, count);
+    const std::span<const token_id> ids = end > std::ssize(next.tokens)
+                                              ? std::span(&fed_[left_.sequences - 1], 1)
+                                              : std::span(next.tokens).subspan(next.computed_, count);
     plan_.parts.push_back({&next, ids, next.computed_, next.pages_, outputs});
     --left_.sequences;
     left_.tokens -= count;
@@ -196,7 +202,8 @@ class scheduler {
       const bool is_next = find_prefix(next);
       const int pages = pages_for(known_tokens(next));
       const int spare = urgent ? 0 : running() / 2;
-      const bool fits = pages - std::ssize(next.pages_) + spare <= pool_.available() && pages <= entries_left_;
+      const bool fits =
+          pages - std::ssize(next.pages_) + spare <= pool_.available() && pages <= entries_left_;
       if (!fits || !is_next) {
         release(next);
         if (!fits) return;
@@ -226,12 +233,14 @@ class scheduler {
   /// Names the first page that the sequence has not published: by the page before, and by its tokens.
   [[nodiscard]] std::string next_key(const token_sequence& of) const {
     std::string key(reinterpret_cast<const char*>(&of.chain_), sizeof(of.chain_));
-    key.append(reinterpret_cast<const char*>(&of.tokens[static_cast<std::size_t>(of.published_) * limits_.page_tokens]),
+    key.append(reinterpret_cast<const char*>(
+                   &of.tokens[static_cast<std::size_t>(of.published_) * limits_.page_tokens]),
                sizeof(token_id) * limits_.page_tokens);
     return of.published_ == 0 ? key + of.cache_space : key;
   }
 
-  /// Takes the cached pages before the first output. False if this step fills one more, which is worth waiting for.
+  /// Takes the cached pages before the first output. False if this step fills one more, which is worth
+  /// waiting for.
   bool find_prefix(token_sequence& next) {
     while (next.shares && next.computed_ + limits_.page_tokens <= next.next_output) {
       const auto found = pool_.find(next_key(next));

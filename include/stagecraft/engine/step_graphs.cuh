@@ -13,8 +13,8 @@
 
 namespace stagecraft {
 
-/// The CUDA graphs of decode steps. They all run in the model's one arena. Each is captured when its shape has
-/// come up a few times, and the one that has lain unused longest makes room.
+/// The CUDA graphs of decode steps. They all run in the model's one arena. Each is captured when its shape
+/// has come up a few times, and the one that has lain unused longest makes room.
 class step_graphs {
  public:
   static constexpr int most_graphs = 64;
@@ -22,12 +22,14 @@ class step_graphs {
   /// The driver's memory for all of them, as measured on an H100.
   static std::size_t most_bytes(std::size_t launches) { return most_graphs * launches * 8192; }
 
-  /// The shape of the graph that serves a decode step. Above eight, sizes are padded by at most an eighth, and
-  /// contexts share a graph within a factor of four.
+  /// The shape of the graph that serves a decode step. Above eight, sizes are padded by at most an eighth,
+  /// and contexts share a graph within a factor of four.
   static batch_shape shape_for(batch_shape shape, const batch_limits& limits, int max_context) {
     if (shape.sequences > gpu_layout::few_tokens) {
-      const int step = std::max(8, static_cast<int>(std::bit_ceil(static_cast<unsigned>(shape.sequences))) / 16);
-      shape.tokens = shape.outputs = shape.sequences = std::min(round_up(shape.sequences, step), limits.sequences);
+      const int step =
+          std::max(8, static_cast<int>(std::bit_ceil(static_cast<unsigned>(shape.sequences))) / 16);
+      shape.tokens = shape.outputs = shape.sequences =
+          std::min(round_up(shape.sequences, step), limits.sequences);
     }
     std::int64_t context = gpu_layout::shortest_segment;
     while (context < shape.longest_context) context *= 4;
@@ -37,12 +39,16 @@ class step_graphs {
 
   /// The graph of `enqueue` on `stream`, for a shape and one of the model's slots; or null, for now.
   cudaGraphExec_t find(const batch_shape& shape, int slot, cudaStream_t stream, const auto& enqueue) {
-    entry& found = entries_[{shape.sequences, shape.longest_context, shape.has_filters, shape.has_rules, shape.has_logprobs, slot}];
+    entry& found = entries_[{shape.sequences, shape.longest_context, shape.has_filters, shape.has_rules,
+                             shape.has_logprobs, slot}];
     found.last_use = ++clock_;
     // Capturing costs the host a few steps' time, which only a few sequences' launches cost anyway.
-    if (found.graph || ++found.uses < (shape.sequences <= gpu_layout::few_tokens ? 1 : 3)) return found.graph.get();
+    if (found.graph || ++found.uses < (shape.sequences <= gpu_layout::few_tokens ? 1 : 3))
+      return found.graph.get();
     if (count_ == most_graphs) {
-      const auto age = [](const auto& known) { return known.second.graph ? known.second.last_use : UINT64_MAX; };
+      const auto age = [](const auto& known) {
+        return known.second.graph ? known.second.last_use : UINT64_MAX;
+      };
       entries_.erase(std::ranges::min_element(entries_, {}, age));
       --count_;
     }

@@ -45,8 +45,8 @@ class task_queue {
   std::deque<std::function<void()>> tasks_;
 };
 
-/// Runs tasks on one thread while that keeps up, and adds another whenever a task has waited too long. So a slow
-/// task holds up the others only for a moment.
+/// Runs tasks on one thread while that keeps up, and adds another whenever a task has waited too long. So a
+/// slow task holds up the others only for a moment.
 class callback_pool {
  public:
   static constexpr auto patience = std::chrono::milliseconds(2);

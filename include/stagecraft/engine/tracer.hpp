@@ -26,7 +26,8 @@ inline float widen(std::uint16_t bits, element_type type) {
 }
 
 inline bool wants(const tap& wanted, const stored_key& key) {
-  return wanted.key == key.name && (wanted.layers.empty() || std::ranges::count(wanted.layers, key.layer) > 0);
+  return wanted.key == key.name &&
+         (wanted.layers.empty() || std::ranges::count(wanted.layers, key.layer) > 0);
 }
 
 /// Throws unless the plan stores every tap in every layer that it names.
@@ -38,7 +39,8 @@ inline void require_stored(std::span<const tap> taps, const std::vector<stored_k
     if (!has({wanted.key})) {
       std::set<std::string_view> known;
       for (const stored_key& key : keys) known.insert(key.name);
-      fail("no operation writes a key \"{}\"; among the model's keys are {}", wanted.key, fmt::join(known, ", "));
+      fail("no operation writes a key \"{}\"; among the model's keys are {}", wanted.key,
+           fmt::join(known, ", "));
     }
     for (const int layer : wanted.layers)
       require(has({wanted.key, {layer}}), "layer {} writes no key \"{}\"", layer, wanted.key);
@@ -47,10 +49,11 @@ inline void require_stored(std::span<const tap> taps, const std::vector<stored_k
 
 }  // namespace detail
 
-/// `model::trace` for any back end. `begin(chunk)` gives the step that runs a chunk, and `read(target, source,
-/// bytes)` copies to the host what the kernels so far have written.
+/// `model::trace` for any back end. `begin(chunk)` gives the step that runs a chunk, and `read(target,
+/// source, bytes)` copies to the host what the kernels so far have written.
 template <class Backend>
-std::vector<tapped_key> trace_chunk(lowered_model<Backend>& lowered, const chunk& whole, std::span<const tap> taps,
+std::vector<tapped_key> trace_chunk(lowered_model<Backend>& lowered, const chunk& whole,
+                                    std::span<const tap> taps,
                                     const std::function<typename Backend::step(const chunk&)>& begin,
                                     const std::function<void(void*, const void*, std::size_t)>& read) {
   std::vector<std::string> names;
@@ -59,7 +62,8 @@ std::vector<tapped_key> trace_chunk(lowered_model<Backend>& lowered, const chunk
   detail::require_stored(taps, traced.keys);
   std::vector<stored_key> wanted{{"logits", "", -1, traced.logits, traced.launches.size()}};
   for (const stored_key& key : traced.keys) {
-    if (std::ranges::any_of(taps, [&](const tap& one) { return detail::wants(one, key); })) wanted.push_back(key);
+    if (std::ranges::any_of(taps, [&](const tap& one) { return detail::wants(one, key); }))
+      wanted.push_back(key);
   }
   std::vector<tapped_key> results;
   results.reserve(wanted.size());
@@ -68,8 +72,11 @@ std::vector<tapped_key> trace_chunk(lowered_model<Backend>& lowered, const chunk
 
   for (int first = 0; first < std::ssize(whole.ids); first += most_rows) {
     const int rows = std::min(most_rows, static_cast<int>(whole.ids.size()) - first);
-    const auto step = begin({.ids = whole.ids.subspan(first, rows), .start = whole.start + first, .pages = whole.pages,
-                             .outputs = rows, .planned_length = whole.planned_length});
+    const auto step = begin({.ids = whole.ids.subspan(first, rows),
+                             .start = whole.start + first,
+                             .pages = whole.pages,
+                             .outputs = rows,
+                             .planned_length = whole.planned_length});
     std::size_t launched = 0;
     for (std::size_t i = 1; i <= wanted.size(); ++i) {  // The logits come last.
       const stored_key& key = wanted[i % wanted.size()];
@@ -84,7 +91,8 @@ std::vector<tapped_key> trace_chunk(lowered_model<Backend>& lowered, const chunk
       }
       std::vector<std::uint16_t> narrow(count);
       read(narrow.data(), key.values.data, count * sizeof(std::uint16_t));
-      std::ranges::transform(narrow, added.begin(), [&](std::uint16_t bits) { return detail::widen(bits, key.values.type); });
+      std::ranges::transform(narrow, added.begin(),
+                             [&](std::uint16_t bits) { return detail::widen(bits, key.values.type); });
     }
   }
   return results;

@@ -47,7 +47,8 @@ class attention : public tensor_op<"attention", role::attention, Out, In> {
         return output;
       }
     }
-    call.input = detail::launch_heads(plan, heads, Plan::backend::fuses ? shape_.query_width() : heads.input.width);
+    call.input =
+        detail::launch_heads(plan, heads, Plan::backend::fuses ? shape_.query_width() : heads.input.width);
     plan.launch(call);
     return output;
   }

@@ -29,7 +29,8 @@ class rotary : public tensor_op<"rotary", role::head_rotation, Out, In> {
   void join(auto& plan, heads_call& call) const {
     detail::agree_on_heads("rotary", call, shape_);
     call.transform.rotary = table_.view(plan.constant(table_.frequencies()));
-    if (const int longest = call.transform.rotary.longest_short; longest > 0) plan.differ_from_length(longest + 1);
+    if (const int longest = call.transform.rotary.longest_short; longest > 0)
+      plan.differ_from_length(longest + 1);
   }
 
  private:

@@ -8,8 +8,8 @@
 
 namespace stagecraft {
 
-/// Draws the next token from each row of fp32 logits, by that row's settings and rules in the batch, and finds
-/// the log-probabilities that it asks for.
+/// Draws the next token from each row of fp32 logits, by that row's settings and rules in the batch, and
+/// finds the log-probabilities that it asks for.
 template <fixed_string Logits, fixed_string Out>
 struct sample : model_op<"sample", role::alone, key<Out, token_ids>, key<Logits, tensor>> {
   token_ids lower(auto& plan, const tensor& logits) const {

@@ -42,7 +42,8 @@ class stop_strings {
 
  private:
   [[nodiscard]] bool starts_a_stop(std::string_view end) const {
-    return std::ranges::any_of(stops_, [&](const std::string& stop) { return stop.size() > end.size() && stop.starts_with(end); });
+    return std::ranges::any_of(
+        stops_, [&](const std::string& stop) { return stop.size() > end.size() && stop.starts_with(end); });
   }
 
   std::vector<std::string> stops_;

@@ -77,7 +77,8 @@ STAGECRAFT_HOST_DEVICE constexpr int record_floats(int head_size) { return head_
 /// `limits.table_entries()` pages.
 inline std::size_t attention_partials(const head_shape& shape, const batch_limits& limits) {
   const std::size_t segments =
-      (static_cast<std::size_t>(limits.table_entries()) * limits.page_tokens / shortest_segment) + limits.sequences;
+      (static_cast<std::size_t>(limits.table_entries()) * limits.page_tokens / shortest_segment) +
+      limits.sequences;
   return segments * shape.heads * record_floats(shape.head_size);
 }
 

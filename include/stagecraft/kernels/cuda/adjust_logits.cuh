@@ -12,7 +12,9 @@ namespace stagecraft::cuda_kernels {
 /// reads the row's lists whole, and records in shared memory what they say of its tile.
 /// `Rows` has `request(row)`, `rules(row)` and `past_token(row, rules, position)`.
 template <int Threads, int Together, class T, class Rows, class Processor>
-__global__ __launch_bounds__(Threads) void adjust_logits_kernel(const __grid_constant__ logits_view<T> given, float* scratch, const __grid_constant__ Rows rows,
+__global__ __launch_bounds__(Threads) void adjust_logits_kernel(const __grid_constant__ logits_view<T> given,
+                                                                float* scratch,
+                                                                const __grid_constant__ Rows rows,
                                                                 const Processor processor) {
   constexpr unsigned tile = Threads * Together;
   constexpr unsigned in_prompt = 1U << 31U;
@@ -60,12 +62,13 @@ __global__ __launch_bounds__(Threads) void adjust_logits_kernel(const __grid_con
 }
 
 template <class T, class Rows, class Processor>
-void launch_adjust_logits(launcher& queue, const logits_view<T>& logits, float* scratch, const Rows& rows, const Processor& processor) {
+void launch_adjust_logits(launcher& queue, const logits_view<T>& logits, float* scratch, const Rows& rows,
+                          const Processor& processor) {
   constexpr int threads = 256;
   constexpr int together = 16;
   queue.launch(adjust_logits_kernel<threads, together, T, Rows, Processor>,
-               {dim3(logits.rows, ceil_div(logits.vocabulary, threads * together)), threads}, logits, scratch, rows,
-               processor);
+               {dim3(logits.rows, ceil_div(logits.vocabulary, threads * together)), threads}, logits, scratch,
+               rows, processor);
 }
 
 }  // namespace stagecraft::cuda_kernels

@@ -113,9 +113,11 @@ __device__ inline std::uint64_t read_once_policy() {
 /// Addresses and `bytes` are multiples of 16. The bytes arrive at `done`. Without a cache policy, the GPU can
 /// merge the requests of processors that want the same bytes.
 __device__ inline void copy_bulk(void* target, const void* source, int bytes, phase_barrier done) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(target)),
-               "l"(source), "r"(bytes), "r"(done.address())
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          shared_address(target)),
+      "l"(source), "r"(bytes), "r"(done.address())
+      : "memory");
 }
 
 __device__ inline void copy_bulk(void* target, const void* source, int bytes, phase_barrier done,

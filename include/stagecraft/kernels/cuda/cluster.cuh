@@ -25,18 +25,21 @@ __device__ inline std::uint32_t address_in(int rank, std::uint32_t own_address) 
 
 /// At the barrier whose `address_in` is given. The condition costs no branch.
 __device__ inline void arrive(std::uint32_t address, bool condition) {
-  asm volatile("{ .reg .pred go; setp.ne.u32 go, %1, 0; @go mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(address),
-               "r"(static_cast<int>(condition))
-               : "memory");
+  asm volatile(
+      "{ .reg .pred go; setp.ne.u32 go, %1, 0; @go mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(
+          address),
+      "r"(static_cast<int>(condition))
+      : "memory");
 }
 
 /// Writes `target[index]`. The 16 bytes arrive at that block's `done`.
-__device__ inline void send(int rank, const float4* target, int index, const float (&values)[4], phase_barrier done) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::
-                   "r"(address_in(rank, shared_address(target)) + (index * 16)),
-               "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]),
-               "r"(address_in(rank, done.address()))
-               : "memory");
+__device__ inline void send(int rank, const float4* target, int index, const float (&values)[4],
+                            phase_barrier done) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+          address_in(rank, shared_address(target)) + (index * 16)),
+      "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(address_in(rank, done.address()))
+      : "memory");
 }
 
 }  // namespace stagecraft::cuda_kernels::cluster

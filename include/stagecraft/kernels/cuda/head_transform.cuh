@@ -13,7 +13,8 @@ namespace stagecraft::cuda_kernels {
 /// The cosine and the sine. The angle is rounded as transformers rounds it, and then brought into one turn
 /// without further loss.
 __device__ inline float2 turn_of(const rotation& rotary, int pair, int position, int planned_length) {
-  const double turns = __fmul_rn(static_cast<float>(position), rotary.frequency(pair, planned_length)) * (std::numbers::inv_pi / 2);
+  const double turns = __fmul_rn(static_cast<float>(position), rotary.frequency(pair, planned_length)) *
+                       (std::numbers::inv_pi / 2);
   float2 turn;
   sincospif(static_cast<float>(2 * (turns - rint(turns))), &turn.y, &turn.x);
   return {turn.x * rotary.multiplier, turn.y * rotary.multiplier};

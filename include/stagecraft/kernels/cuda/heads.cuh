@@ -55,7 +55,8 @@ class head_octet {
       totals[word] += __shfl_xor_sync(all_lanes, totals[word], 16);
       totals[word] += __shfl_xor_sync(all_lanes, totals[word], 8);
     }
-    const float scale = head_scale((totals[0] + totals[2]) + (totals[1] + totals[3]), 1 / static_cast<float>(size_), epsilon);
+    const float scale =
+        head_scale((totals[0] + totals[2]) + (totals[1] + totals[3]), 1 / static_cast<float>(size_), epsilon);
     each([&](uint4& own, int column) {
       float values[8];
       float weights[8];
@@ -95,7 +96,8 @@ class head_octet {
         const float sines[] = {sine.x, sine.y, sine.z, sine.w};
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
-          if (column + i + j < 2 * rotary.pairs) values[i + j] = turned(values[i + j], partners[i + j], cosines[j], sines[j]);
+          if (column + i + j < 2 * rotary.pairs)
+            values[i + j] = turned(values[i + j], partners[i + j], cosines[j], sines[j]);
         }
       }
       own = pack8<T>(values);
@@ -120,8 +122,9 @@ class head_octet {
 
 /// The grid is (runs of eight tokens, blocks that share their heads).
 template <class T, int Slots>
-__global__ __launch_bounds__(head_octet<T, Slots>::warps* warp_size, 2) void heads_kernel(
-    const __grid_constant__ heads_call call, const __grid_constant__ batch_view batch) {
+__global__ __launch_bounds__(head_octet<T, Slots>::warps* warp_size,
+                             2) void heads_kernel(const __grid_constant__ heads_call call,
+                                                  const __grid_constant__ batch_view batch) {
   using octet = head_octet<T, Slots>;
   __shared__ typename octet::turn_table turns;
   __shared__ typename octet::staged_rows staged[octet::warps];
@@ -132,11 +135,16 @@ __global__ __launch_bounds__(head_octet<T, Slots>::warps* warp_size, 2) void hea
   const int sequence = batch.sequence_of[token];
   const rotation& rotary = call.transform.rotary;
   const int size = call.shape.head_size;
-  const std::int64_t run = call.cache.keys == nullptr ? 0 : call.cache.offset(batch.pages_of(sequence), position / 8 * 8, 0) + (position % 8 * 8);
+  const std::int64_t run =
+      call.cache.keys == nullptr
+          ? 0
+          : call.cache.offset(batch.pages_of(sequence), position / 8 * 8, 0) + (position % 8 * 8);
 #pragma unroll 1
   for (int pair = thread_index() / 8; pair < rotary.pairs; pair += octet::warps * 4) {
-    const auto [cosine, sine] = turn_of(rotary, pair, position, rotary.longest_short > 0 ? batch.planned_length(sequence) : 0);
-    turns.cosines[lane_index() % 8][rotary.first_of(pair)] = turns.cosines[lane_index() % 8][rotary.second_of(pair)] = cosine;
+    const auto [cosine, sine] =
+        turn_of(rotary, pair, position, rotary.longest_short > 0 ? batch.planned_length(sequence) : 0);
+    turns.cosines[lane_index() % 8][rotary.first_of(pair)] =
+        turns.cosines[lane_index() % 8][rotary.second_of(pair)] = cosine;
     turns.sines[lane_index() % 8][rotary.first_of(pair)] = -sine;
     turns.sines[lane_index() % 8][rotary.second_of(pair)] = sine;
   }
@@ -148,8 +156,8 @@ __global__ __launch_bounds__(head_octet<T, Slots>::warps* warp_size, 2) void hea
   const int warp = warp_index();
   const bool exists = token == wanted_token;
 #pragma unroll 1
-  for (int head = (static_cast<int>(blockIdx.y) * octet::warps) + warp; head < first_value + call.shape.kv_heads;
-       head += static_cast<int>(gridDim.y) * octet::warps) {
+  for (int head = (static_cast<int>(blockIdx.y) * octet::warps) + warp;
+       head < first_value + call.shape.kv_heads; head += static_cast<int>(gridDim.y) * octet::warps) {
     octet values(call.input.row<T>(token) + (head * size), size);
     const bool is_value = head >= first_value;
     if (!is_value) {
@@ -164,9 +172,13 @@ __global__ __launch_bounds__(head_octet<T, Slots>::warps* warp_size, 2) void hea
     }
     if (call.cache.keys == nullptr || head < first_key) continue;
     if (is_value) values.shuffle_values();
-    T* const cached = static_cast<T*>(is_value ? call.cache.values : call.cache.keys) + run +
-                      (std::int64_t{head - (is_value ? first_value : first_key)} * call.cache.page_tokens * size);
-    if (exists) values.each([&](const uint4& own, int column) { *reinterpret_cast<uint4*>(cached + gpu_layout::key_index(0, column, 0)) = own; });
+    T* const cached =
+        static_cast<T*>(is_value ? call.cache.values : call.cache.keys) + run +
+        (std::int64_t{head - (is_value ? first_value : first_key)} * call.cache.page_tokens * size);
+    if (exists)
+      values.each([&](const uint4& own, int column) {
+        *reinterpret_cast<uint4*>(cached + gpu_layout::key_index(0, column, 0)) = own;
+      });
   }
 }
 
@@ -204,14 +216,16 @@ void transform_heads(const heads_call& call, const batch_view& batch, launcher& 
           "heads: head_dim is {}; the cuda back end needs a multiple of 16 up to 256", size);
   require_transform_fits(call.transform, call.shape);
   require_rows<T>("heads", call.input, call.shape.qkv_width());
-  if (call.output.width != call.shape.query_width()) require_rows<T>("heads", call.output, call.shape.qkv_width());
+  if (call.output.width != call.shape.query_width())
+    require_rows<T>("heads", call.output, call.shape.qkv_width());
   require_rows<T>("heads", call.output, call.shape.query_width());
   if (call.cache.keys != nullptr) require_cache_fits(call.cache, call.shape);
   if (batch.tokens == 0) return;
   const auto launch = [&]<int Slots>(std::integral_constant<int, Slots>) {
     constexpr int warps = head_octet<T, Slots>::warps;
     const int runs = ceil_div(batch.tokens, 8);
-    const int shares = std::clamp(queue.processors() * 32 / warps / runs, 1, ceil_div(call.shape.qkv_width() / size, warps));
+    const int shares =
+        std::clamp(queue.processors() * 32 / warps / runs, 1, ceil_div(call.shape.qkv_width() / size, warps));
     queue.launch(heads_kernel<T, Slots>, {dim3(runs, shares), warps * warp_size}, call, batch);
   };
   if (size <= 64) return launch(std::integral_constant<int, 1>{});

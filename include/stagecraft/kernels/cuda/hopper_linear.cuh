@@ -45,7 +45,8 @@ class chunk_reader {
       wgmma::fence();
 #pragma unroll
       for (int step = 0; step < 4; ++step)
-        wgmma::multiply_add<T, Tokens, false>(sums, weights[step], inputs + (step * 2), 0, step > 0 || done > 0);
+        wgmma::multiply_add<T, Tokens, false>(sums, weights[step], inputs + (step * 2), 0,
+                                              step > 0 || done > 0);
       wgmma::commit();
       wgmma::wait<1>();
       block_.release(previous, done > 0);
@@ -81,8 +82,8 @@ class chunk_reader {
 /// The blocks of a split have each summed one slice. Each owns some of the tokens, and adds all the blocks'
 /// sums for those to the first of its `totals`, in order.
 template <int Split, int Tokens>
-__device__ void exchange_slices(const linear_block<Tokens>& block, int round, const float (&sums)[Tokens / 8][4],
-                                float (&totals)[Tokens / 8][4]) {
+__device__ void exchange_slices(const linear_block<Tokens>& block, int round,
+                                const float (&sums)[Tokens / 8][4], float (&totals)[Tokens / 8][4]) {
   constexpr int owned = ceil_div(Tokens / 8, Split);  // Groups of eight tokens.
   constexpr int warp_vectors = Split * owned * warp_size;
   const bool owns = block.rank() * owned < Tokens / 8;
@@ -92,14 +93,14 @@ __device__ void exchange_slices(const linear_block<Tokens>& block, int round, co
   if (thread_index() == 0) block.received().arrive_expecting(owns ? block.tiling.inbox_bytes : 0);
 #pragma unroll
   for (int group = 0; group < Tokens / 8; ++group) {
-    cluster::send(group / owned, inbox + (block.rank() * owned * warp_size), group % owned * warp_size, sums[group],
-                  block.received());
+    cluster::send(group / owned, inbox + (block.rank() * owned * warp_size), group % owned * warp_size,
+                  sums[group], block.received());
   }
   block.received().wait(round & 1);
 #pragma unroll
   for (int i = 0; i < Split * owned; ++i) {
     const float4 part = inbox[i * warp_size];
-    float(&total)[4] = totals[i % owned];
+    float (&total)[4] = totals[i % owned];
     total[0] += part.x;
     total[1] += part.y;
     total[2] += part.z;
@@ -134,7 +135,8 @@ __device__ void multiply_tiles(const linear_block<Tokens>& block, int warp, cons
     });
     const tile_site site = block.site_of(place, group);
     if (site.count <= 0) return;
-    if (!std::same_as<Tail, epilogue<>> || block.tiling.tail == tail_kind::other) return store_tile<T>(call, totals, site);
+    if (!std::same_as<Tail, epilogue<>> || block.tiling.tail == tail_kind::other)
+      return store_tile<T>(call, totals, site);
     block.staging_ready(group).wait(phase);
     phase ^= 1;
     box_output<T, Tokens, Tail>(call, block.tiling, site).stage(totals);
@@ -154,7 +156,9 @@ __device__ void move_boxes(const linear_block<Tokens>& block, const linear_maps&
     wait_for_inputs();
 #pragma unroll 1
     for (int group = 0; group < tiling.groups; ++group) {
-      if (is_elected()) fetch_residual(has_residual ? &maps.residual : nullptr, tiling, block.site_of(place, group), block.staging_ready(group));
+      if (is_elected())
+        fetch_residual(has_residual ? &maps.residual : nullptr, tiling, block.site_of(place, group),
+                       block.staging_ready(group));
     }
 #pragma unroll 1
     for (int group = 0; group < tiling.groups; ++group) {
@@ -184,7 +188,8 @@ __global__ __launch_bounds__(tile_choice::is_narrow(Tokens) ? 512 : 384, 1) void
     if constexpr (!tile_choice::is_narrow(Tokens)) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (warp == block.warps()) block.fetch_weights(maps.weights);
     if (warp == block.warps() + 1) block.fetch_inputs(maps.inputs);
-    if (warp == block.warps() + 2 && tiling.tail != tail_kind::other) move_boxes(block, maps, call.tail.residual.width > 0);
+    if (warp == block.warps() + 2 && tiling.tail != tail_kind::other)
+      move_boxes(block, maps, call.tail.residual.width > 0);
   } else {
     if constexpr (!tile_choice::is_narrow(Tokens)) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     multiply_tiles<T>(block, warp, call);
@@ -214,15 +219,17 @@ void launch_hopper_linear(const linear_call<Tail>& call, const linear_tiling& ti
                  CU_TENSOR_MAP_SWIZZLE_NONE}),
       map_boxes({call.input.data, CU_TENSOR_MAP_DATA_TYPE_UINT16, tiling.tokens, call.input.width,
                  std::int64_t{call.input.width} * 2, tiling.width / (tiling.pairs ? 2 : 1), chunk_columns,
-                 CU_TENSOR_MAP_SWIZZLE_128B}), {}, {}};
+                 CU_TENSOR_MAP_SWIZZLE_128B}),
+      {},
+      {}};
   if (tiling.tail != tail_kind::other) {
     maps.output = map_output(call.output, tiling);
     if (call.tail.residual.width > 0) maps.residual = map_output(call.tail.residual, tiling);
   }
-  queue.launch(hopper_linear_for<T, Tail>(tiling.width),
-               {dim3(tiling.blocks), (tiling.groups + 1) * warp_group::threads, tiling.shared_bytes(),
-                tiling.cluster},
-               maps, call, tiling);
+  queue.launch(
+      hopper_linear_for<T, Tail>(tiling.width),
+      {dim3(tiling.blocks), (tiling.groups + 1) * warp_group::threads, tiling.shared_bytes(), tiling.cluster},
+      maps, call, tiling);
 }
 
 }  // namespace stagecraft::cuda_kernels

@@ -72,7 +72,8 @@ class kv_ring {
     const phase_barrier full = barriers_.full(next_.slot);
 #if __CUDA_ARCH__ >= 900
     T* const target = slot + (own.first * HeadSize);
-    if (own.keys > 0 && read_once) copy_bulk(target, own.source, own.keys * HeadSize * 2, full, read_once_policy());
+    if (own.keys > 0 && read_once)
+      copy_bulk(target, own.source, own.keys * HeadSize * 2, full, read_once_policy());
     if (own.keys > 0 && !read_once) copy_bulk(target, own.source, own.keys * HeadSize * 2, full);
     if (lane_index() == 0) full.arrive_expecting(whole * HeadSize * 2);
 #else

@@ -16,7 +16,8 @@ void launch_linear(const linear_call<Tail>& call, const step& on) {
           rows);
   launcher& queue = *on.queue;
   if (!has_hopper_linear<T, Tail>(queue)) return launch_linear_many<T>(call, rows, queue);
-  launch_hopper_linear<T>(call, best_tiling(kind_of(call), call.weight, rows, queue.processors(), queue.shared_bytes()), queue);
+  launch_hopper_linear<T>(
+      call, best_tiling(kind_of(call), call.weight, rows, queue.processors(), queue.shared_bytes()), queue);
 }
 
 }  // namespace cuda_kernels

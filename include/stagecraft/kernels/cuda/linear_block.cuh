@@ -24,7 +24,8 @@ class linear_block {
   };
 
   /// The whole cluster calls it.
-  __device__ linear_block(const linear_tiling& tiling, barrier_words& words) : tiling(tiling), barriers_(words) {
+  __device__ linear_block(const linear_tiling& tiling, barrier_words& words)
+      : tiling(tiling), barriers_(words) {
     if (thread_index() < tiling.stages) {
       filled(thread_index()).init(1);
       emptied(thread_index()).init(warps() * (pairs() ? 2 : 1));
@@ -43,7 +44,9 @@ class linear_block {
 
   [[nodiscard]] __device__ bool pairs() const { return !tile_choice::is_narrow(Tokens) && tiling.pairs; }
   [[nodiscard]] __device__ int split() const { return tile_choice::is_narrow(Tokens) ? tiling.split : 1; }
-  [[nodiscard]] __device__ int warps() const { return tiling.groups * warp_group::warps; }  ///< That multiply.
+  [[nodiscard]] __device__ int warps() const {
+    return tiling.groups * warp_group::warps;
+  }  ///< That multiply.
   [[nodiscard]] __device__ int rank() const { return static_cast<int>(blockIdx.x) & (tiling.cluster - 1); }
   [[nodiscard]] __device__ int first_slice() const { return split() > 1 ? rank() : 0; }
 
@@ -53,11 +56,13 @@ class linear_block {
 #pragma unroll 1
     for (unsigned index = blockIdx.x >> tiling.cluster_shift; index < tiling.tiles;
          index += gridDim.x >> tiling.cluster_shift) {
-      const unsigned first = tiling.band == tiling.token_tiles ? 0 : index / (tiling.band * row_tiles) * tiling.band;
+      const unsigned first =
+          tiling.band == tiling.token_tiles ? 0 : index / (tiling.band * row_tiles) * tiling.band;
       const unsigned width = min(tiling.band, tiling.token_tiles - first);
       const unsigned within = index - (first * row_tiles);
       const auto row = static_cast<int>(within / width);
-      work(place{(pairs() ? (2 * row) + rank() : row) * warps(), static_cast<int>(first + (within % width)) * Tokens});
+      work(place{(pairs() ? (2 * row) + rank() : row) * warps(),
+                 static_cast<int>(first + (within % width)) * Tokens});
     }
   }
 
@@ -74,12 +79,14 @@ class linear_block {
   /// Weights need no input, so this warp runs ahead of the kernel before. It also starts each slot's count.
   __device__ void fetch_weights(const CUtensorMap& map) const {
     const std::uint64_t policy = read_once_policy();
-    ring_cursor cursor = fetch([] {}, [&](const place& at, int chunk, int slot) {
-      const int column = chunk * (gpu_layout::chunk_bytes / 8);
-      filled(slot).arrive_expecting(tiling.stage_bytes);
-      if (tiling.token_tiles > 1) return copy_box(weights(slot), map, at.first_tile, column, filled(slot));
-      copy_box(weights(slot), map, at.first_tile, column, filled(slot), policy);
-    });
+    ring_cursor cursor = fetch([] {},
+                               [&](const place& at, int chunk, int slot) {
+                                 const int column = chunk * (gpu_layout::chunk_bytes / 8);
+                                 filled(slot).arrive_expecting(tiling.stage_bytes);
+                                 if (tiling.token_tiles > 1)
+                                   return copy_box(weights(slot), map, at.first_tile, column, filled(slot));
+                                 copy_box(weights(slot), map, at.first_tile, column, filled(slot), policy);
+                               });
     let_next_kernel_start();  // With the last weights under way, the memory bus is the next kernel's.
     if (!pairs()) return;
     // The block must outlive the other's arrivals.
@@ -90,12 +97,13 @@ class linear_block {
 
   __device__ void fetch_inputs(const CUtensorMap& map) const {
     prefetch_map(map);
-    fetch([] { wait_for_inputs(); }, [&](const place& at, int chunk, int slot) {
-      const int column = chunk * gpu_layout::chunk_columns;
-      if (!pairs()) return copy_box(inputs(slot), map, at.first_token, column, filled(slot));
-      const int first = rank() * (Tokens / 2);
-      copy_box_to_pair(inputs(slot) + (first * 128), map, at.first_token + first, column, filled(slot));
-    });
+    fetch([] { wait_for_inputs(); },
+          [&](const place& at, int chunk, int slot) {
+            const int column = chunk * gpu_layout::chunk_columns;
+            if (!pairs()) return copy_box(inputs(slot), map, at.first_token, column, filled(slot));
+            const int first = rank() * (Tokens / 2);
+            copy_box_to_pair(inputs(slot) + (first * 128), map, at.first_token + first, column, filled(slot));
+          });
   }
 
   /// Each warp that multiplies calls it when it has finished with a slot.
@@ -112,19 +120,23 @@ class linear_block {
 
   [[nodiscard]] __device__ std::byte* inputs(int slot) const { return ring_ + (slot * tiling.stage_bytes); }
   [[nodiscard]] __device__ std::byte* weights(int slot) const { return inputs(slot) + (Tokens * 128); }
-  [[nodiscard]] __device__ std::byte* staging(int group) const { return inputs(tiling.stages) + (group * tiling.staging_bytes); }
+  [[nodiscard]] __device__ std::byte* staging(int group) const {
+    return inputs(tiling.stages) + (group * tiling.staging_bytes);
+  }
   [[nodiscard]] __device__ std::byte* inbox() const { return staging(tiling.groups); }
 
   [[nodiscard]] __device__ phase_barrier filled(int slot) const { return barriers_[6 + slot]; }
   [[nodiscard]] __device__ phase_barrier received() const { return barriers_[0]; }  ///< The inbox is full.
-  [[nodiscard]] __device__ phase_barrier added() const { return barriers_[1]; }     ///< All inboxes are empty.
+  [[nodiscard]] __device__ phase_barrier added() const { return barriers_[1]; }  ///< All inboxes are empty.
   [[nodiscard]] __device__ phase_barrier staging_ready(int group) const { return barriers_[2 + group]; }
   [[nodiscard]] __device__ phase_barrier staged(int group) const { return barriers_[4 + group]; }
 
   const linear_tiling& tiling;
 
  private:
-  [[nodiscard]] __device__ phase_barrier emptied(int slot) const { return barriers_[6 + linear_tiling::most_stages + slot]; }
+  [[nodiscard]] __device__ phase_barrier emptied(int slot) const {
+    return barriers_[6 + linear_tiling::most_stages + slot];
+  }
 
   /// One lane calls `request(place, chunk, slot)` as each slot comes free.
   __device__ ring_cursor fetch(auto before_tile, auto request) const {
@@ -144,9 +156,11 @@ class linear_block {
   }
 
   barrier_array barriers_;
-  std::uint32_t first_emptied_ = cluster::address_in(pairs() ? lane_index() % 2 : rank(), emptied(0).address());
+  std::uint32_t first_emptied_ =
+      cluster::address_in(pairs() ? lane_index() % 2 : rank(), emptied(0).address());
   /// As in `barrier_array`, the shuffle keeps the address in a register.
-  std::byte* ring_ = static_cast<std::byte*>(__cvta_shared_to_generic(__shfl_sync(all_lanes, shared_address(dynamic_shared()), 0)));
+  std::byte* ring_ = static_cast<std::byte*>(
+      __cvta_shared_to_generic(__shfl_sync(all_lanes, shared_address(dynamic_shared()), 0)));
 };
 
 }  // namespace stagecraft::cuda_kernels

@@ -31,7 +31,8 @@ __device__ void multiply_chunk(float (&sums)[Groups][4], const uint4* weights, c
     const uint4 second = weights[((2 * half) + 1) * warp_size];
 #pragma unroll
     for (int group = 0; group < Groups; ++group) {
-      const uint4 columns = load_matrices(inputs + swizzled_offset((group * 8) + (lane_index() % 8), (half * 4) + (lane_index() / 8)));
+      const uint4 columns = load_matrices(
+          inputs + swizzled_offset((group * 8) + (lane_index() % 8), (half * 4) + (lane_index() / 8)));
       multiply_add<T>(sums[group], first, columns.x, columns.y);
       multiply_add<T>(sums[group], second, columns.z, columns.w);
     }
@@ -102,8 +103,9 @@ __global__ __launch_bounds__(Tile::threads) void linear_many_kernel(
   __syncthreads();
   const int group = warp / warp_group::warps;
   store_tile<T>(call, totals,
-                {shared + (group * Tile::input_bytes), (static_cast<int>(blockIdx.y) * Tile::warps) + (group * warp_group::warps),
-                 first_token, min(Tile::tokens, tokens - first_token)});
+                {shared + (group * Tile::input_bytes),
+                 (static_cast<int>(blockIdx.y) * Tile::warps) + (group * warp_group::warps), first_token,
+                 min(Tile::tokens, tokens - first_token)});
 #endif
 }
 

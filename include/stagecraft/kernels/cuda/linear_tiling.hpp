@@ -42,15 +42,18 @@ struct linear_tiling : tile_choice {
   int blocks = ceil_div(tiles, waves) * cluster;
 
   int owned_tokens = std::max(8, width / split);  ///< Those that a block of a split finishes.
-  int staging_bytes = tail == tail_kind::other
-                          ? width * 128
-                          : round_up(owned_tokens, tail == tail_kind::silu_gate ? 32 : 16) * (tail == tail_kind::logits ? 256 : (tail == tail_kind::residual ? 128 : 64));  ///< For each group.
+  int staging_bytes =
+      tail == tail_kind::other
+          ? width * 128
+          : round_up(owned_tokens, tail == tail_kind::silu_gate ? 32 : 16) *
+                (tail == tail_kind::logits ? 256
+                                           : (tail == tail_kind::residual ? 128 : 64));  ///< For each group.
   int inbox_bytes = split > 1 ? groups * owned_tokens * split * 256 : 0;
   int stage_bytes = (width + (groups * 64)) * 128;
   int stages = 0;
 
-  linear_tiling(const tile_choice& choice, tail_kind kind, const weight_view& weight, int count, int processors,
-                int shared_limit)
+  linear_tiling(const tile_choice& choice, tail_kind kind, const weight_view& weight, int count,
+                int processors, int shared_limit)
       : tile_choice(choice),
         tail(kind),
         tokens(count),
@@ -59,13 +62,17 @@ struct linear_tiling : tile_choice {
         row_tiles(ceil_div(weight.rows, groups * (pairs ? 128 : 64))),
         waves(split > 1 ? 1 : ceil_div(tiles, processors / cluster)) {
     const int room = (halved ? (shared_limit - 1024) / 2 : shared_limit) - 1024 - shared_bytes();
-    stages = std::min({most_stages, room / stage_bytes, std::max(2, waves * slice_chunks * gpu_layout::slices / split)});
+    stages = std::min(
+        {most_stages, room / stage_bytes, std::max(2, waves * slice_chunks * gpu_layout::slices / split)});
   }
 
-  [[nodiscard]] int shared_bytes() const { return (stages * stage_bytes) + (groups * staging_bytes) + inbox_bytes; }
+  [[nodiscard]] int shared_bytes() const {
+    return (stages * stage_bytes) + (groups * staging_bytes) + inbox_bytes;
+  }
 
-  /// Roughly how long it takes. The figures are fitted to chained launches of the four timed models' weights on
-  /// Hopper, from 32 to 4,096 tokens; the choice that they rank first is on average 2% slower than the best.
+  /// Roughly how long it takes. The figures are fitted to chained launches of the four timed models' weights
+  /// on Hopper, from 32 to 4,096 tokens; the choice that they rank first is on average 2% slower than the
+  /// best.
   [[nodiscard]] float nanoseconds(const weight_view& weight, int processors) const {
     const auto sharing = static_cast<float>(ceil_div(blocks, processors));
     const auto products = static_cast<float>(width * groups) * sharing;
@@ -74,7 +81,8 @@ struct linear_tiling : tile_choice {
     const float chunk = std::max({1.44F * products, 1.16F * static_cast<float>(fetched_rows) * sharing,
                                   own_chunks > stages ? 1090.0F / static_cast<float>(stages) : 0});
     const int exchanges = split > 1 ? gpu_layout::slices / split : 0;
-    const float work = (static_cast<float>(own_chunks) * chunk) + (static_cast<float>(exchanges) * (280 + (7.2F * products))) +
+    const float work = (static_cast<float>(own_chunks) * chunk) +
+                       (static_cast<float>(exchanges) * (280 + (7.2F * products))) +
                        (8.3F * static_cast<float>(waves * width));
     const float reading = static_cast<float>(weight.rows) * static_cast<float>(weight.columns) / 1500;
     return std::max(work, reading) + (0.22F * std::min(work, reading)) - (halved ? 470.0F : 0);
@@ -82,9 +90,11 @@ struct linear_tiling : tile_choice {
 };
 
 /// Calls `visit(tiling)` for each way to run a product.
-void each_tiling(tail_kind tail, const weight_view& weight, int tokens, int processors, int shared_limit, const auto& visit) {
+void each_tiling(tail_kind tail, const weight_view& weight, int tokens, int processors, int shared_limit,
+                 const auto& visit) {
   // A block of a split needs a chunk in each of its slices.
-  const bool can_split = gpu_layout::slice_chunks_of(weight.columns) * (gpu_layout::slices - 1) < gpu_layout::chunks_of(weight.columns);
+  const bool can_split = gpu_layout::slice_chunks_of(weight.columns) * (gpu_layout::slices - 1) <
+                         gpu_layout::chunks_of(weight.columns);
   const auto offer = [&](const tile_choice& choice) {
     const linear_tiling tiling(choice, tail, weight, tokens, processors, shared_limit);
     // Clusters of four or eight leave about a tenth of the processors out.
@@ -97,14 +107,17 @@ void each_tiling(tail_kind tail, const weight_view& weight, int tokens, int proc
     for (const int width : {64, 32}) {
       for (int split = 1; split <= (can_split ? gpu_layout::slices : 1); split *= 2) {
         offer({.width = width, .groups = groups, .split = split});
-        // Unsplit, such blocks pair up on some processors and leave others idle: 24 us for 20, in the 8B shape.
-        if (groups == 1 && split > 1) offer({.width = width, .groups = groups, .split = split, .halved = true});
+        // Unsplit, such blocks pair up on some processors and leave others idle: 24 us for 20, in the 8B
+        // shape.
+        if (groups == 1 && split > 1)
+          offer({.width = width, .groups = groups, .split = split, .halved = true});
       }
     }
   }
 }
 
-inline linear_tiling best_tiling(tail_kind tail, const weight_view& weight, int tokens, int processors, int shared_limit) {
+inline linear_tiling best_tiling(tail_kind tail, const weight_view& weight, int tokens, int processors,
+                                 int shared_limit) {
   linear_tiling best({.width = 128}, tail, weight, tokens, processors, shared_limit);
   float least = std::numeric_limits<float>::max();
   each_tiling(tail, weight, tokens, processors, shared_limit, [&](const linear_tiling& tiling) {

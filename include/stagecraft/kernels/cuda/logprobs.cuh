@@ -10,8 +10,8 @@ namespace stagecraft::cuda_kernels {
 /// A team writes the log-probabilities of a row's drawn tokens, and takes its best tokens one by one. `Rows`
 /// has `top_count(row)`, which is negative to skip it, `top(row)` and `score(row, describe)`.
 template <class T, class Rows>
-__global__ STAGECRAFT_TEAM_BOUNDS(sampler_tuning) void logprobs_kernel(const __grid_constant__ logits_view<T> given,
-                                                                       const __grid_constant__ Rows rows) {
+__global__ STAGECRAFT_TEAM_BOUNDS(sampler_tuning) void logprobs_kernel(
+    const __grid_constant__ logits_view<T> given, const __grid_constant__ Rows rows) {
   __shared__ row_team::storage shared;
   let_next_kernel_start();
   if (row_team::is_spare()) return;
@@ -48,8 +48,7 @@ __global__ STAGECRAFT_TEAM_BOUNDS(sampler_tuning) void logprobs_kernel(const __g
       });
     }
     taken = team.largest(offer);
-    if (row_team::member() == 0)
-      rows.top(row)[i] = describe(ranked_token::token_of(taken));
+    if (row_team::member() == 0) rows.top(row)[i] = describe(ranked_token::token_of(taken));
   }
 }
 

@@ -110,7 +110,8 @@ class block_norm {
 };
 
 template <class T, int Rows>
-__global__ __launch_bounds__(slice_threads) void norm_kernel(const __grid_constant__ norm_call call, int rows) {
+__global__ __launch_bounds__(slice_threads) void norm_kernel(const __grid_constant__ norm_call call,
+                                                             int rows) {
   let_next_kernel_start();
   const int warp = warp_index();
   const int width = call.input.width;
@@ -132,18 +133,22 @@ __global__ __launch_bounds__(slice_threads) void norm_kernel(const __grid_consta
     if (row + i < rows) stage(i, call.input.row<T>(row + i));
   }
   finish_copies();
-  normalize(staged, staged + (Rows * width), staged + ((Rows + 1) * width), call.output.row<T>(row) + slice.first);
+  normalize(staged, staged + (Rows * width), staged + ((Rows + 1) * width),
+            call.output.row<T>(row) + slice.first);
 }
 
 /// Rows that would not all be resident at once go four to a block.
 template <class T>
 void launch_norm(const norm_call& call, const step& on) {
   const int rows = on.batch.rows_of(call.input);
-  const auto bytes = [&](int together) { return (together + (call.norm.bias != nullptr ? 2 : 1)) * call.input.width * 2; };
+  const auto bytes = [&](int together) {
+    return (together + (call.norm.bias != nullptr ? 2 : 1)) * call.input.width * 2;
+  };
   const int room = on.queue->shared_bytes() - 1024;
   require(bytes(1) <= room, "norm: a row of {} does not fit in shared memory", call.input.width);
   const int together = rows > 4 * on.queue->processors() && 2 * bytes(4) <= room ? 4 : 1;
-  on.queue->launch(together == 4 ? &norm_kernel<T, 4> : &norm_kernel<T, 1>, {dim3(ceil_div(rows, together)), slice_threads, bytes(together)}, call, rows);
+  on.queue->launch(together == 4 ? &norm_kernel<T, 4> : &norm_kernel<T, 1>,
+                   {dim3(ceil_div(rows, together)), slice_threads, bytes(together)}, call, rows);
 }
 
 inline void require_whole_vectors(std::string_view op, const tensor& values) {

@@ -35,7 +35,8 @@ struct batch_rows {
   [[nodiscard]] __device__ token_logprob* top(int row) const { return batch.top + (row * most_top_logprobs); }
   __device__ void score(int row, auto describe) const {
     const token_id target = batch.requests[row].target;
-    if (row_team::member() == 0) batch.results[row].logprob = describe(target == no_token ? batch.sampled[row] : target).logprob;
+    if (row_team::member() == 0)
+      batch.results[row].logprob = describe(target == no_token ? batch.sampled[row] : target).logprob;
   }
 };
 
@@ -55,8 +56,8 @@ __global__ __launch_bounds__(Threads) void sample_kernel(const __grid_constant__
 
   ranked_token::bits best = 0;
 #pragma unroll 1
-  for (int first = (static_cast<int>(blockIdx.y) * Threads * Together) + thread_index(); first < call.logits.width;
-       first += static_cast<int>(gridDim.y) * Threads * Together) {
+  for (int first = (static_cast<int>(blockIdx.y) * Threads * Together) + thread_index();
+       first < call.logits.width; first += static_cast<int>(gridDim.y) * Threads * Together) {
     float values[Together];
 #pragma unroll
     for (int i = 0; i < Together; ++i) values[i] = logits[min(first + (i * Threads), call.logits.width - 1)];
@@ -91,13 +92,15 @@ auto kernel_for(cuda /*backend*/, const Call& /*call*/) {
       drawn.logits.data = call.scratch;
     }
     if (on.batch.has_filters) {
-      launch_draw(*on.queue, logits_view<float>{drawn.logits.template row<float>(0), outputs, raw.vocabulary}, rows);
+      launch_draw(*on.queue, logits_view<float>{drawn.logits.template row<float>(0), outputs, raw.vocabulary},
+                  rows);
     } else {
-      const int blocks = std::clamp(on.queue->processors() * 8 / outputs, 1, ceil_div(raw.vocabulary, threads * together));
-      on.queue->launch(sample_kernel<threads, together>, {dim3(outputs, blocks), threads}, drawn,
-                       on.batch);
+      const int blocks =
+          std::clamp(on.queue->processors() * 8 / outputs, 1, ceil_div(raw.vocabulary, threads * together));
+      on.queue->launch(sample_kernel<threads, together>, {dim3(outputs, blocks), threads}, drawn, on.batch);
     }
-    if (on.batch.has_logprobs) on.queue->launch(logprobs_kernel<float, batch_rows>, team_for_each_row(outputs), raw, rows);
+    if (on.batch.has_logprobs)
+      on.queue->launch(logprobs_kernel<float, batch_rows>, team_for_each_row(outputs), raw, rows);
   };
 }
 

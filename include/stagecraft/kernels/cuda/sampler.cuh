@@ -25,23 +25,34 @@ struct array_rows {
 
   template <class T>
   explicit array_rows(const sampling_call<T>& call)
-      : requests(call.requests), all_rules(call.rules), tokens(call.tokens), logprobs(call.logprobs), best(call.top),
-        samples_each(call.samples), best_each(call.top_count) {}
+      : requests(call.requests),
+        all_rules(call.rules),
+        tokens(call.tokens),
+        logprobs(call.logprobs),
+        best(call.top),
+        samples_each(call.samples),
+        best_each(call.top_count) {}
 
   [[nodiscard]] __device__ sampling_request request(int row) const { return requests[row]; }
-  [[nodiscard]] __device__ logit_rules rules(int row) const { return all_rules != nullptr ? all_rules[row] : logit_rules{}; }
+  [[nodiscard]] __device__ logit_rules rules(int row) const {
+    return all_rules != nullptr ? all_rules[row] : logit_rules{};
+  }
   __device__ static token_id past_token(int /*row*/, const logit_rules& rules, int position) {
-    return position < rules.prompt.size ? rules.prompt.data[position] : rules.output.data[position - rules.prompt.size];
+    return position < rules.prompt.size ? rules.prompt.data[position]
+                                        : rules.output.data[position - rules.prompt.size];
   }
 
   [[nodiscard]] __device__ int samples() const { return samples_each; }
-  __device__ void publish(std::int64_t row, int sample, token_id token) const { tokens[(row * samples_each) + sample] = token; }
+  __device__ void publish(std::int64_t row, int sample, token_id token) const {
+    tokens[(row * samples_each) + sample] = token;
+  }
 
   [[nodiscard]] __device__ int top_count(int /*row*/) const { return best_each; }
   [[nodiscard]] __device__ token_logprob* top(std::int64_t row) const { return best + (row * best_each); }
   __device__ void score(std::int64_t row, auto describe) const {
     if (logprobs == nullptr) return;
-    for (auto i = (row * samples_each) + row_team::member(); i < (row + 1) * samples_each; i += row_team::threads)
+    for (auto i = (row * samples_each) + row_team::member(); i < (row + 1) * samples_each;
+         i += row_team::threads)
       logprobs[i] = describe(tokens[i]).logprob;
   }
 };
@@ -51,7 +62,8 @@ template <class T, class Drawn>
 void launch_results(launcher& queue, const sampling_call<T>& call, const logits_view<Drawn>& logits) {
   launch_draw(queue, logits, array_rows(call));
   if (call.wants_logprobs())
-    queue.launch(logprobs_kernel<T, array_rows>, team_for_each_row(logits.rows), call.logits, array_rows(call));
+    queue.launch(logprobs_kernel<T, array_rows>, team_for_each_row(logits.rows), call.logits,
+                 array_rows(call));
 }
 
 /// Draws tokens from each row of logits. `processor` is copied to the device.

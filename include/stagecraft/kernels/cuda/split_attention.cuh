@@ -10,9 +10,9 @@
 #include "stagecraft/kernels/cuda/segment_sums.cuh"
 
 /// Attention for 16 queries at a time, on mma.sync: decode on every GPU, and prefill on those without wgmma.
-/// One warp claims work, and one fetches rounds of up to two key tiles. Eight more split a round by keys for the scores, and then
-/// by columns for the values, so that each sum still runs over the keys in order. In decode, several blocks
-/// may share a sequence's segments, and the last to finish merges them.
+/// One warp claims work, and one fetches rounds of up to two key tiles. Eight more split a round by keys for
+/// the scores, and then by columns for the values, so that each sum still runs over the keys in order. In
+/// decode, several blocks may share a sequence's segments, and the last to finish merges them.
 namespace stagecraft::cuda_kernels {
 
 struct split_geometry {
@@ -60,8 +60,12 @@ struct split_part {
   const int* pages;
   std::int64_t new_run;  ///< Where the cache keeps the eight rows round the new one.
 
-  [[nodiscard]] __device__ int begin_key() const { return max(gpu_layout::segment_start(share.begin), tile.first_key); }
-  [[nodiscard]] __device__ int end_key() const { return min(gpu_layout::segment_start(share.end), tile.end_key); }
+  [[nodiscard]] __device__ int begin_key() const {
+    return max(gpu_layout::segment_start(share.begin), tile.first_key);
+  }
+  [[nodiscard]] __device__ int end_key() const {
+    return min(gpu_layout::segment_start(share.end), tile.end_key);
+  }
 };
 
 /// The parts that a block has claimed. They are the same for all threads, and here take no registers.
@@ -94,15 +98,16 @@ __device__ inline int round_end(const split_geometry& geometry, int key, int end
 
 /// One warp claims the block's parts, each just in time for its keys to follow the last one's without a gap.
 template <class T, int HeadSize, class Variant>
-__device__ void claim_parts(const decode_attention_call<Variant>& call, const batch_view& batch, const split_geometry& geometry,
-                            const claimed_parts<HeadSize>& claimed) {
+__device__ void claim_parts(const decode_attention_call<Variant>& call, const batch_view& batch,
+                            const split_geometry& geometry, const claimed_parts<HeadSize>& claimed) {
   constexpr int key_tile = gpu_layout::key_tile(HeadSize);
   const head_shape& shape = call.shape;
   // Each claim that is in range is followed by one increment, so the counter wraps to zero with the last.
   const auto claim_another = [&] {
     if (geometry.parts == gridDim.x) return gridDim.x;
     wait_for_inputs();
-    return gridDim.x + __shfl_sync(all_lanes, lane_index() == 0 ? atomicInc(call.counters, geometry.parts - 1) : 0, 0);
+    return gridDim.x +
+           __shfl_sync(all_lanes, lane_index() == 0 ? atomicInc(call.counters, geometry.parts - 1) : 0, 0);
   };
   ring_cursor next;
   int phase = 0;
@@ -112,7 +117,8 @@ __device__ void claim_parts(const decode_attention_call<Variant>& call, const ba
 #pragma unroll 1
     for (int pair = lane_index(); pair < (part.tile.count > 0 ? rotary.pairs : 0); pair += warp_size) {
       claimed.turns[next.slot][pair] =
-          turn_of(rotary, pair, part.tile.first_position, rotary.longest_short > 0 ? batch.planned_length(part.tile.sequence) : 0);
+          turn_of(rotary, pair, part.tile.first_position,
+                  rotary.longest_short > 0 ? batch.planned_length(part.tile.sequence) : 0);
     }
     __syncwarp();
     if (lane_index() == 0) {
@@ -127,14 +133,17 @@ __device__ void claim_parts(const decode_attention_call<Variant>& call, const ba
     const auto sequence = static_cast<int>(claim / geometry.tiles % batch.sequences);
     split_part<HeadSize> part{};
     part.pages = batch.pages_of(sequence);
-    part.tile = query_tile::make(batch, shape, call.variant, key_tile, sequence, index % shape.kv_heads, index / shape.kv_heads,
-                                 split_block::queries);
+    part.tile = query_tile::make(batch, shape, call.variant, key_tile, sequence, index % shape.kv_heads,
+                                 index / shape.kv_heads, split_block::queries);
     if (part.tile.count <= 0) continue;
-    part.share = segment_share(part.tile, static_cast<int>(claim / geometry.tiles / batch.sequences), geometry.splits);
+    part.share =
+        segment_share(part.tile, static_cast<int>(claim / geometry.tiles / batch.sequences), geometry.splits);
     if (part.share.begin == part.share.end) continue;
-    if (geometry.appends) part.new_run = call.cache.offset(part.pages, part.tile.first_position / 8 * 8, part.tile.kv_head);
+    if (geometry.appends)
+      part.new_run = call.cache.offset(part.pages, part.tile.first_position / 8 * 8, part.tile.kv_head);
     if (!part.share.is_all())
-      part.records = segment_records<HeadSize>::of(call.partials, shape.heads, batch.positions, part.tile.first_token);
+      part.records =
+          segment_records<HeadSize>::of(call.partials, shape.heads, batch.positions, part.tile.first_token);
     announce(part);
     if (geometry.parts == gridDim.x) break;
     // Under load, a trip to the L2 cache would cost the other warps as long as a round.
@@ -146,7 +155,9 @@ __device__ void claim_parts(const decode_attention_call<Variant>& call, const ba
       for (int i = lane_index() * 16; i < part.tile.count * HeadSize; i += warp_size * 16)
         prefetch_near(input + (part.tile.head_of(0) * HeadSize) + i);
       if (const int i = lane_index() % 16 * 16; i < HeadSize)
-        prefetch_near(input + ((shape.heads + (lane_index() / 16 * shape.kv_heads) + part.tile.kv_head) * HeadSize) + i);
+        prefetch_near(input +
+                      ((shape.heads + (lane_index() / 16 * shape.kv_heads) + part.tile.kv_head) * HeadSize) +
+                      i);
     }
     claimed.wanted().wait(phase);
     phase ^= 1;
@@ -157,13 +168,15 @@ __device__ void claim_parts(const decode_attention_call<Variant>& call, const ba
 /// Another fetches a part's keys and values. Those past the last are masked, and left as they are.
 template <class T, int HeadSize, class Variant>
 __device__ void fetch_part(const decode_attention_call<Variant>& call, const split_geometry& geometry,
-                           const split_part<HeadSize>& part, kv_ring<T, HeadSize>& ring, phase_barrier wanted) {
+                           const split_part<HeadSize>& part, kv_ring<T, HeadSize>& ring,
+                           phase_barrier wanted) {
   const int begin_key = part.begin_key();
   const int end_key = part.end_key();
   const int cached = part.tile.length - (geometry.appends ? 1 : 0);
   if (!geometry.appends && geometry.prefetch_keys > 0) {
     for (const void* pool : {call.cache.keys, call.cache.values})
-      ring.prefetch(call.cache, {pool, part.pages, part.tile.kv_head, begin_key, min(end_key - begin_key, geometry.prefetch_keys)});
+      ring.prefetch(call.cache, {pool, part.pages, part.tile.kv_head, begin_key,
+                                 min(end_key - begin_key, geometry.prefetch_keys)});
   }
   bool has_asked = false;
 #pragma unroll 1
@@ -174,23 +187,25 @@ __device__ void fetch_part(const decode_attention_call<Variant>& call, const spl
     }
     const int rows = round_up(round_end(geometry, key, end_key) - key, 16);
     ring.template push<false>(call.cache,
-                              {item == 0 ? call.cache.keys : call.cache.values, part.pages, part.tile.kv_head, key,
-                               min(rows, cached - key), geometry.appends},
-                              rows, geometry.tiles == call.shape.kv_heads, geometry.appends || key != begin_key || item == 1);
+                              {item == 0 ? call.cache.keys : call.cache.values, part.pages, part.tile.kv_head,
+                               key, min(rows, cached - key), geometry.appends},
+                              rows, geometry.tiles == call.shape.kv_heads,
+                              geometry.appends || key != begin_key || item == 1);
     if (item == 1) key = round_end(geometry, key, end_key);
   }
 }
 
 /// The last block to finish a part of a tile merges all their segments.
 template <class T, int HeadSize, class Variant>
-__device__ void merge_parts(const decode_attention_call<Variant>& call, const split_part<HeadSize>& part, int warp) {
+__device__ void merge_parts(const decode_attention_call<Variant>& call, const split_part<HeadSize>& part,
+                            int warp) {
   using block = split_block;
   __shared__ bool merges;
   const auto& [tile, share, records, pages, new_run] = part;
   block::sync();
   if (thread_index() == 0)
-    merges = is_last_arrival(call.counters[1 + (tile.sequence * call.shape.heads) + tile.head_of(0)], share.end - share.begin,
-                             share.all_end - share.all_begin);
+    merges = is_last_arrival(call.counters[1 + (tile.sequence * call.shape.heads) + tile.head_of(0)],
+                             share.end - share.begin, share.all_end - share.all_begin);
   block::sync();
   if (!merges) return;
   constexpr int spans = ceil_div(HeadSize, 2 * warp_size);
@@ -198,17 +213,20 @@ __device__ void merge_parts(const decode_attention_call<Variant>& call, const sp
   for (int i = warp; i < tile.count * spans; i += block::warps) {
     const int head = tile.head_of(0) + (i / spans);
     const int column = ((i % spans * warp_size) + lane_index()) * 2;
-    const auto [sums, reference, weight] = records.merge(share.all_begin, share.all_end, head, min(column, HeadSize - 2));
+    const auto [sums, reference, weight] =
+        records.merge(share.all_begin, share.all_end, head, min(column, HeadSize - 2));
     const float scale = final_scale(call.variant, head, reference, weight);
     T* const output = call.output.template row<T>(tile.first_token) + (head * HeadSize);
-    if (column < HeadSize) *reinterpret_cast<std::uint32_t*>(output + column) = pack<T>(sums.x * scale, sums.y * scale);
+    if (column < HeadSize)
+      *reinterpret_cast<std::uint32_t*>(output + column) = pack<T>(sums.x * scale, sums.y * scale);
   }
 }
 
 /// The eight computing warps' work on one part.
 template <class T, int HeadSize, class Variant>
 __device__ void attend_part(const decode_attention_call<Variant>& call, const split_geometry& geometry,
-                            const split_part<HeadSize>& part, const float2* turns, kv_ring<T, HeadSize>& ring, int warp) {
+                            const split_part<HeadSize>& part, const float2* turns, kv_ring<T, HeadSize>& ring,
+                            int warp) {
   using block = split_block;
   using sums_type = segment_sums<T, HeadSize, Variant>;
   using gpu_layout::segment_start;
@@ -253,7 +271,9 @@ __device__ void attend_part(const decode_attention_call<Variant>& call, const sp
       transform.store(vector, reinterpret_cast<T*>(added[is_value]),
                       [&](unsigned column) { return is_value ? gpu_layout::value_column(column) : column; });
       __syncwarp();
-      if (tile.first_query == 0) add_row(static_cast<T*>(is_value ? call.cache.values : call.cache.keys) + part.new_run, tile.first_position % 8);
+      if (tile.first_query == 0)
+        add_row(static_cast<T*>(is_value ? call.cache.values : call.cache.keys) + part.new_run,
+                tile.first_position % 8);
     }
   } else if (!geometry.appends && warp < 2) {
     wait_for_inputs();
@@ -284,7 +304,8 @@ __device__ void attend_part(const decode_attention_call<Variant>& call, const sp
     ring.wait(values);
     segment.add(0, next_key - key, {scales.x, scales.y}, ring.data(values), warp, exchange, operands);
     if (next_key - key > key_tile)
-      segment.add(1, next_key - key - key_tile, {scales.z, scales.w}, ring.data(values), warp, exchange, operands);
+      segment.add(1, next_key - key - key_tile, {scales.z, scales.w}, ring.data(values), warp, exchange,
+                  operands);
     ring.release(values);
     key = next_key;
     if (key < end_key && key < segment_start(index + 1)) continue;
@@ -339,8 +360,8 @@ __global__ __launch_bounds__(split_block::threads, HeadSize <= 128 ? 2 : 1) void
   __shared__ float2 turns[claimed_parts<HeadSize>::slots][HeadSize / 2];
   let_next_kernel_start();
   T* const query_rows = reinterpret_cast<T*>(dynamic_shared());
-  kv_ring<T, HeadSize> ring(query_rows + (block::queries * (HeadSize + geometry.round_keys)), barriers[0], block::warps,
-                            geometry.slots, geometry.round_keys);
+  kv_ring<T, HeadSize> ring(query_rows + (block::queries * (HeadSize + geometry.round_keys)), barriers[0],
+                            block::warps, geometry.slots, geometry.round_keys);
   const claimed_parts<HeadSize> claimed{parts, turns, {barriers[1], 1, block::warps + 1}};
   if (geometry.appends) {
     for (int i = thread_index(); i < block::queries * HeadSize / 8; i += block::threads)
@@ -350,10 +371,14 @@ __global__ __launch_bounds__(split_block::threads, HeadSize <= 128 ? 2 : 1) void
   const int warp = warp_index();
   if (warp > block::warps) return claim_parts<T>(call, batch, geometry, claimed);
   if (warp == block::warps) {
-    claimed.each([&](const auto& part, const float2* /*turns*/) { fetch_part(call, geometry, part, ring, claimed.wanted()); });
+    claimed.each([&](const auto& part, const float2* /*turns*/) {
+      fetch_part(call, geometry, part, ring, claimed.wanted());
+    });
     return finish_copies();
   }
-  claimed.each([&](const auto& part, const float2* own_turns) { attend_part(call, geometry, part, own_turns, ring, warp); });
+  claimed.each([&](const auto& part, const float2* own_turns) {
+    attend_part(call, geometry, part, own_turns, ring, warp);
+  });
 }
 
 template <class T, int HeadSize, class Variant>
@@ -383,16 +408,17 @@ void launch_split_attention(const decode_attention_call<Variant>& call, bool app
     return 2 * ((block::queries * (HeadSize + round_keys)) + (slots * round_keys * HeadSize));
   };
   // A prefetch takes 16 x 1024 from 26.2 us to 23.9, but only adds traffic when blocks queue.
-  split_geometry geometry{call.score_scale(), 2 * key_tile, 2, appends, alone ? 512 : 0, tiles, splits, static_cast<int>(parts)};
+  split_geometry geometry{call.score_scale(), 2 * key_tile, 2,      appends,
+                          alone ? 512 : 0,    tiles,        splits, static_cast<int>(parts)};
   if (bytes(geometry.round_keys, 2) > room || (streams && bytes(geometry.round_keys, 4) > room))
     geometry.round_keys = key_tile;
   while ((!alone || context > splits * geometry.round_keys) && geometry.slots < ring_barriers::most_slots &&
          bytes(geometry.round_keys, geometry.slots + 1) <= room)
     ++geometry.slots;
-  queue.launch(
-      split_attention_kernel<T, HeadSize, Variant>,
-      {dim3(std::min(geometry.parts, 2 * queue.processors())), block::threads, bytes(geometry.round_keys, geometry.slots)},
-      call, batch, geometry);
+  queue.launch(split_attention_kernel<T, HeadSize, Variant>,
+               {dim3(std::min(geometry.parts, 2 * queue.processors())), block::threads,
+                bytes(geometry.round_keys, geometry.slots)},
+               call, batch, geometry);
 }
 
 }  // namespace stagecraft::cuda_kernels

@@ -47,9 +47,11 @@ __device__ inline void prefetch_map(const CUtensorMap& map) {
 }
 
 /// As `copy_bulk`.
-__device__ inline void copy_box(void* target, const CUtensorMap& map, int row, int column, phase_barrier done) {
+__device__ inline void copy_box(void* target, const CUtensorMap& map, int row, int column,
+                                phase_barrier done) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(target)),
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], "
+      "[%4];" ::"r"(shared_address(target)),
       "l"(&map), "r"(column), "r"(row), "r"(done.address())
       : "memory");
 }
@@ -76,7 +78,8 @@ __device__ inline void copy_box_to_pair(void* target, const CUtensorMap& map, in
 /// The part of the box that lies outside the matrix is dropped.
 __device__ inline void store_box(const void* source, const CUtensorMap& map, int row, int column) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3]; cp.async.bulk.commit_group;" ::"l"(&map),
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3]; "
+      "cp.async.bulk.commit_group;" ::"l"(&map),
       "r"(column), "r"(row), "r"(shared_address(source))
       : "memory");
 }

@@ -48,7 +48,9 @@ __device__ inline std::uint32_t shared_address(const void* pointer) {
 }
 
 /// Brings the 32 bytes round an address into this processor's own cache.
-__device__ inline void prefetch_near(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+__device__ inline void prefetch_near(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
 
 /// Starts copying 16 bytes to shared memory; or zeros, without touching `source`, unless `valid`.
 __device__ inline void copy_async(void* target, const void* source, bool valid = true) {
@@ -109,7 +111,8 @@ __device__ void unpack8(const uint4 bits, float (&values)[8]) {
 
 template <class T>
 __device__ uint4 pack8(const float (&values)[8]) {
-  return {pack<T>(values[0], values[1]), pack<T>(values[2], values[3]), pack<T>(values[4], values[5]), pack<T>(values[6], values[7])};
+  return {pack<T>(values[0], values[1]), pack<T>(values[2], values[3]), pack<T>(values[4], values[5]),
+          pack<T>(values[6], values[7])};
 }
 
 /// Eight values in one 16-byte access.

@@ -42,7 +42,8 @@ __device__ float2 fragment_bias(const linear_call<Tail>& call, int first_tile) {
   if (call.bias == nullptr) return {};
   const T* const bias = static_cast<const T*>(call.bias);
   const int width = call.output.width;
-  const int column = ((first_tile + (warp_group::member() / warp_size)) * (call.tail.paired ? 8 : 16)) + (lane_index() / 4);
+  const int column =
+      ((first_tile + (warp_group::member() / warp_size)) * (call.tail.paired ? 8 : 16)) + (lane_index() / 4);
   if (column >= width) return {};
   return {bias[column], bias[call.tail.paired ? column + width : min(column + 8, width - 1)]};
 }
@@ -57,12 +58,14 @@ __device__ uint4 rounded_fragments(const float (&a)[4], const float (&b)[4], flo
 /// Where this lane's row of those matrices is staged.
 __device__ inline int matrix_row_offset() {
   const int lane = lane_index();
-  return swizzled_offset((lane / 16 * 8) + (lane % 8), (warp_group::member() / warp_size * 2) + (lane / 8 % 2));
+  return swizzled_offset((lane / 16 * 8) + (lane % 8),
+                         (warp_group::member() / warp_size * 2) + (lane / 8 % 2));
 }
 
 /// A tail starts by rounding, so the sums can be staged in 16 bits. Then a thread finishes eight columns.
 template <class T, int Groups, class Tail>
-__device__ void store_vectors(const linear_call<Tail>& call, const float (&sums)[Groups][4], const tile_site& site) {
+__device__ void store_vectors(const linear_call<Tail>& call, const float (&sums)[Groups][4],
+                              const tile_site& site) {
   const float2 bias = fragment_bias<T>(call, site.first_tile);
   warp_group::sync();
 #pragma unroll
@@ -91,7 +94,8 @@ __device__ void store_vectors(const linear_call<Tail>& call, const float (&sums)
     load8(staged(paired ? (2 * part) + 1 : part), partners);
 #pragma unroll
     for (int i = 0; i < 8; ++i)
-      values[i] = call.tail(values[i], partners[i], residuals[i], [](float exact) { return round_to<T>(exact); });
+      values[i] =
+          call.tail(values[i], partners[i], residuals[i], [](float exact) { return round_to<T>(exact); });
     store8(call.output.template row<T>(site.first_token + token) + column, values);
   }
 }
@@ -100,7 +104,8 @@ __device__ void store_vectors(const linear_call<Tail>& call, const float (&sums)
 
 /// For any type and width: in fp32, half of the tokens at a time.
 template <class T, int Groups, class Tail>
-__device__ void store_elements(const linear_call<Tail>& call, const float (&sums)[Groups][4], const tile_site& site) {
+__device__ void store_elements(const linear_call<Tail>& call, const float (&sums)[Groups][4],
+                               const tile_site& site) {
   constexpr int half = Groups * 4;
   const auto staged = [&](int token, int row) -> float& {
     return reinterpret_cast<float*>(site.staging)[(token * warp_group::rows) + (row ^ (token % 8 / 2 * 8))];
@@ -132,9 +137,11 @@ __device__ void store_elements(const linear_call<Tail>& call, const float (&sums
 }
 
 template <class T, int Groups, class Tail>
-__device__ void store_tile(const linear_call<Tail>& call, const float (&sums)[Groups][4], const tile_site& site) {
+__device__ void store_tile(const linear_call<Tail>& call, const float (&sums)[Groups][4],
+                           const tile_site& site) {
 #if __CUDA_ARCH__ >= 900
-  if (call.output.type != element_type::f32 && call.output.width % 8 == 0) return store_vectors<T>(call, sums, site);
+  if (call.output.type != element_type::f32 && call.output.width % 8 == 0)
+    return store_vectors<T>(call, sums, site);
 #endif
   store_elements<T>(call, sums, site);
 }

@@ -62,17 +62,20 @@ __global__ __launch_bounds__(Threads) void fetch_batch_kernel(const __grid_const
   const int cell = from.cells[token];
   from.history[cell] = from.batch.id(token);
   from.target[first] = vector;
-  for (int i = first + threads; i < ceil_div(static_cast<int>(bytes), 16); i += threads) from.target[i] = from.source[i];
+  for (int i = first + threads; i < ceil_div(static_cast<int>(bytes), 16); i += threads)
+    from.target[i] = from.source[i];
 }
 
 /// The grid has a block for each pool.
 template <int Threads>
-__global__ __launch_bounds__(Threads, 1) void copy_page_kernel(const page_run* pools, std::byte* cache, int from, int to) {
+__global__ __launch_bounds__(Threads, 1) void copy_page_kernel(const page_run* pools, std::byte* cache,
+                                                               int from, int to) {
   const page_run pool = pools[blockIdx.x];
   const auto* source = reinterpret_cast<const uint4*>(cache + pool.start_of(from));
   auto* target = reinterpret_cast<uint4*>(cache + pool.start_of(to));
 #pragma unroll 4
-  for (int i = thread_index(); i < static_cast<int>(pool.page_bytes / sizeof(uint4)); i += Threads) target[i] = source[i];
+  for (int i = thread_index(); i < static_cast<int>(pool.page_bytes / sizeof(uint4)); i += Threads)
+    target[i] = source[i];
 }
 
 }  // namespace stagecraft::cuda_kernels

@@ -48,9 +48,10 @@ __device__ uint4 load_matrices(const void* row) {
 #if __CUDA_ARCH__ >= 900
 /// The reverse of `load_matrices<true>`.
 __device__ inline void store_transposed(void* row, const uint4& matrices) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
-               "r"(matrices.x), "r"(matrices.y), "r"(matrices.z), "r"(matrices.w)
-               : "memory");
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+      "r"(matrices.x), "r"(matrices.y), "r"(matrices.z), "r"(matrices.w)
+      : "memory");
 }
 #endif
 

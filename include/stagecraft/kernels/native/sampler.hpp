@@ -92,7 +92,9 @@ inline void apply_rules(const logit_rules& rules, std::span<float> logits) {
 class log_softmax {
  public:
   explicit log_softmax(std::span<const float> logits)
-      : logits_(logits), largest_(largest_of(logits)), total_(largest_ > -INFINITY ? mass_from(logits, 0, mass_) : 0) {}
+      : logits_(logits),
+        largest_(largest_of(logits)),
+        total_(largest_ > -INFINITY ? mass_from(logits, 0, mass_) : 0) {}
 
   token_logprob operator()(token_id token) const {
     if (!(largest_ > -INFINITY) || token == no_token) return {};
@@ -180,7 +182,8 @@ void sample_output(const sample_call& call, const batch_view& batch, int output,
   if (request.logprobs < 0) return;
   const log_softmax describe(raw);
   batch.results[output].logprob = describe(request.target == no_token ? token : request.target).logprob;
-  describe.list_best({batch.top + (std::ptrdiff_t{output} * most_top_logprobs), static_cast<std::size_t>(request.logprobs)});
+  describe.list_best(
+      {batch.top + (std::ptrdiff_t{output} * most_top_logprobs), static_cast<std::size_t>(request.logprobs)});
 }
 
 }  // namespace stagecraft::native_kernels
