@@ -5,8 +5,10 @@ set_target_properties(stagecraft_cli PROPERTIES OUTPUT_NAME stagecraft)
 target_link_libraries(stagecraft_cli PRIVATE stagecraft_catalogue stagecraft::stagecraft stagecraft_warnings CLI11::CLI11)
 
 if(STAGECRAFT_TESTS)
-  add_executable(example_generate generate.cpp)
-  target_link_libraries(example_generate PRIVATE stagecraft_catalogue stagecraft::stagecraft stagecraft_warnings)
+  foreach(name generate requests)
+    add_executable(example_${name} ${name}.cpp)
+    target_link_libraries(example_${name} PRIVATE stagecraft_catalogue stagecraft::stagecraft stagecraft_warnings)
+  endforeach()
 
   # These two use the headers alone.
   add_executable(example_operation_list operation_list.cpp)

@@ -10,6 +10,7 @@
 #include <memory>
 #include <stdexcept>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "support/errors.hpp"
@@ -277,6 +278,55 @@ TEST(Engine, AStreamGivesEachSampleInOrderAndEndsOnce) {
   }
   EXPECT_EQ(finishes, 3);
   EXPECT_TRUE(same_tokens(seen, handle.future().get().samples));
+}
+
+TEST(Engine, AReaderMissesNothingBesideOnFinishAndFindsItsIdFreeAtTheFinish) {
+  rig test;
+  for (int i = 0; i < 200; ++i) {
+    request_handle handle = test.llm.submit(
+        ids{1}, {.max_tokens = 8, .ignore_eos = true, .on_finish = [](auto...) {}, .id = "same"});
+    if (i % 2 == 0) handle.get();
+    std::size_t tokens = 0;
+    for (update news; !news.finish; tokens += news.token_ids.size())
+      news = handle.next().value_or(update{.finish = finish_reason::abort});
+    ASSERT_EQ(tokens, 8);
+  }
+}
+
+TEST(Engine, AFailureNeverLooksLikeAnAbort) {
+  rig test;
+  for (int i = 0; i < 200; ++i)
+    EXPECT_THAT(([&] { test.llm.submit(ids{10, 10, 10}).next(); }), fails_with("not finite"));
+}
+
+TEST(Engine, OnlyASettingMayMakeALogitInfinite) {
+  rig test;
+  EXPECT_EQ(test.llm.generate(ids{1}, {.max_tokens = 2, .biases = {{6, INFINITY}}}).token_ids, ids(2, 6));
+  rig overflowing;
+  overflowing.script->script = [](auto /*text*/) {
+    return std::vector<float>(scripted_vocabulary, INFINITY);
+  };
+  EXPECT_THAT([&] { overflowing.llm.generate(ids{1}); }, fails_with("not finite"));
+}
+
+TEST(Engine, ItMayEndWhileABatchWaitsOrACallbackCallsIt) {
+  auto test = std::make_unique<rig>();
+  test->script->on_submit = [](auto /*chunks*/) { std::this_thread::sleep_for(1ms); };
+  engine& llm = test->llm;
+  generate_options resubmitting = endless;
+  resubmitting.on_finish = [&](auto...) { EXPECT_THROW(llm.submit(ids{1}), engine_stopped); };
+  llm.submit(ids{1}, resubmitting);
+  std::promise<void> started;
+  generate_options options = endless;
+  options.on_token = [&, first = true](auto...) mutable {
+    if (std::exchange(first, false)) started.set_value();
+  };
+  auto batch =
+      std::async(std::launch::async, [&] { llm.generate_batch(std::vector<ids>(100, {1}), options); });
+  started.get_future().wait();
+  EXPECT_NE(std::move(llm).take_model(), nullptr);
+  test.reset();
+  EXPECT_THROW(batch.get(), engine_stopped);
 }
 
 TEST(Engine, BlockedCallbacksStallNobody) {

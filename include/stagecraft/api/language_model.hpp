@@ -62,8 +62,7 @@ class language_model : public engine {
   using engine::submit;
 
   [[nodiscard]] std::vector<token_id> encode(std::string_view text) const {
-    if (tokenizer_ == nullptr)
-      fail("this model was loaded without a tokenizer, so it takes and gives only token ids");
+    require_text();
     return tokenizer_->encode(text);
   }
 
@@ -94,7 +93,7 @@ class language_model : public engine {
   text_score score(std::span<const token_id> ids) {
     require(ids.size() >= 2, "scoring needs at least 2 tokens; the text has {}", ids.size());
     generation scored = generate(ids, {.max_tokens = 0, .prompt_logprobs = 0});
-    if (scored.finish == finish_reason::abort) throw engine_stopped("the engine has been destroyed");
+    require_whole(scored);
     text_score result{std::move(scored.prompt_token_ids), {}};
     double sum = 0;
     for (const scored_token& token : scored.prompt_logprobs)

@@ -28,7 +28,7 @@ struct output_request {
 };
 
 struct output_result {
-  token_id token = no_token;  ///< `no_token` if a logit was NaN or none was above minus infinity.
+  token_id token = no_token;  ///< `no_token` if the model gave NaN or infinity, or nothing may be drawn.
   float logprob = 0;
 };
 

@@ -8,6 +8,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <cstdint>
+#include <string_view>
 #include <utility>
 
 #include "stagecraft/core/error.hpp"
@@ -34,6 +36,11 @@ template <class... Args>
 template <class... Args>
 void require(bool condition, fmt::format_string<Args...> message, Args&&... args) {
   if (!condition) fail(message, std::forward<Args>(args)...);
+}
+
+inline void require_between(std::string_view name, std::int64_t value, std::int64_t least,
+                            std::int64_t most) {
+  require(value >= least && value <= most, "{} is {}; it must be from {} to {}", name, value, least, most);
 }
 
 }  // namespace stagecraft

@@ -66,8 +66,14 @@ class channel : public std::enable_shared_from_this<channel> {
     if (is_read_) changed_.notify_all();
   }
 
+  /// Comes before anything that a failed request still adds.
+  void fail_with(std::exception_ptr failure) {
+    const std::scoped_lock lock(mutex_);
+    if (!failure_) failure_ = std::move(failure);
+  }
+
   /// The last call. Samples that have not finished are aborted.
-  void close(int cached_tokens, bool timed_out, std::exception_ptr failure) {
+  void close(int cached_tokens, bool timed_out) {
     for (int sample = 0; sample < options.n; ++sample) {
       if (!cursors_[sample].finish) add(sample, {}, "", finish_reason::abort);
     }
@@ -75,7 +81,6 @@ class channel : public std::enable_shared_from_this<channel> {
     static_cast<completion&>(result_) = result_.samples.front();
     result_.usage.cached_tokens = cached_tokens;
     result_.timed_out = timed_out;
-    if (!failure_) failure_ = std::move(failure);
     closed_ = true;
     engine_.post ? schedule_callbacks(lock) : settle(lock);
   }
@@ -101,10 +106,9 @@ class channel : public std::enable_shared_from_this<channel> {
       is_read_ = true;
       return !unread_.empty() || settled_;
     });
-    if (failure_ &&
-        (unread_.empty() || cursors_[unread_.front()].has_only_abort(result_.samples[unread_.front()])))
-      std::rethrow_exception(failure_);
-    return take_update();
+    std::optional<update> news = take_update();
+    if (failure_ && (!news || news->finish == finish_reason::abort)) std::rethrow_exception(failure_);
+    return news;
   }
 
  private:
@@ -114,10 +118,6 @@ class channel : public std::enable_shared_from_this<channel> {
     std::size_t tokens = 0;
     bool behind = false;
     std::optional<finish_reason> finish;
-
-    [[nodiscard]] bool has_only_abort(const completion& made) const {
-      return finish == finish_reason::abort && tokens == made.token_ids.size();
-    }
   };
 
   std::unique_lock<std::mutex> wait_until(const std::function<bool()>& ready) {
@@ -158,7 +158,8 @@ class channel : public std::enable_shared_from_this<channel> {
   /// Gives one update, so that requests take turns.
   void run_callbacks() {
     std::unique_lock lock(mutex_);
-    if (const std::optional<update> news = take_update(); news && !muted_) {
+    if (const std::optional<update> news = options.streams() ? take_update() : std::nullopt;
+        news && !muted_) {
       guarded(lock, [&] {
         for (const token_id token : news->token_ids) {
           if (options.on_token) options.on_token(index_, token);
@@ -167,9 +168,9 @@ class channel : public std::enable_shared_from_this<channel> {
         if (options.on_update) options.on_update(*news);
       });
     }
-    if (!unread_.empty() || !closed_) {
+    if (const bool more = options.streams() && !unread_.empty(); more || !closed_) {
       posted_ = false;
-      if (!unread_.empty()) schedule_callbacks(lock);
+      if (more) schedule_callbacks(lock);
       return;
     }
     if (options.on_finish)

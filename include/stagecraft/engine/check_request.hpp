@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cmath>
-#include <cstdint>
 #include <span>
 #include <string>
 #include <string_view>
@@ -35,11 +34,6 @@ inline logit_rules penalties_of(const generate_options& options) {
 }
 
 namespace detail {
-
-inline void require_between(std::string_view name, std::int64_t value, std::int64_t least,
-                            std::int64_t most) {
-  require(value >= least && value <= most, "{} is {}; it must be from {} to {}", name, value, least, most);
-}
 
 inline void check_beams(const generate_options& options) {
   require_between("beam_width", options.beam_width, 1, request_limits::beams);
@@ -98,7 +92,6 @@ inline void check_prompt(std::span<const token_id> tokens, int more, const model
 
 /// Throws, naming the setting, unless the model can run requests with these options.
 inline void check_options(const generate_options& options, const model_info& info) {
-  using detail::require_between;
   require(options.max_tokens >= (options.prompt_logprobs ? 0 : 1), "max_tokens is {}; it must be at least 1",
           options.max_tokens);
   require_between("min_tokens", options.min_tokens, 0, options.max_tokens);

@@ -46,16 +46,16 @@ class engine {
  public:
   explicit engine(std::unique_ptr<model> source, std::vector<token_id> end_tokens = {},
                   const engine_options& options = {}, transcript_maker make_transcript = {}) {
-    detail::require_between("max_requests", options.max_requests, 1, 1 << 30);
-    detail::require_between("the number of end tokens", std::ssize(end_tokens), 0,
-                            request_limits::end_tokens);
+    require_between("max_requests", options.max_requests, 1, 1 << 30);
+    require_between("the number of end tokens", std::ssize(end_tokens), 0, request_limits::end_tokens);
     job_context context{source->info(), std::move(end_tokens), std::move(make_transcript),
                         options.prefix_caching};
     loop_ = std::make_shared<engine_loop>(std::move(source), std::move(context), options);
   }
   engine(engine&&) noexcept = default;
   engine& operator=(engine&& other) noexcept {
-    const engine old(std::move(*this));
+    if (this == &other) return *this;
+    if (loop_) loop_->close();
     loop_ = std::move(other.loop_);
     return *this;
   }
@@ -72,8 +72,8 @@ class engine {
   request_handle submit(std::span<const token_id> prompt, const generate_options& options = {}) {
     check(options);
     check_prompt(prompt, std::min(options.max_tokens, 1), info());
-    return request_handle(
-        enqueue(prompt, options, 0, options.has_callbacks() ? loop_->callback_thread() : nullptr, true));
+    return request_handle(enqueue(loop_, prompt, options, 0,
+                                  options.has_callbacks() ? loop_->callback_thread() : nullptr, true));
   }
 
   /// Does nothing if no live request has this id.
@@ -100,17 +100,18 @@ class engine {
   std::vector<generation> generate_batch(std::span<const std::vector<token_id>> prompts,
                                          const generate_options& options = {}) {
     check_batch(prompts, options);
+    const std::shared_ptr<engine_loop> loop = loop_;  // Another thread may destroy the engine meanwhile.
     batch_call call(options, prompts.size());
     const std::size_t window = std::max(1, 4 * info().limits.sequences / options.n);
     const auto post = [tasks = call.tasks](std::function<void()> task) { tasks->post(std::move(task)); };
     for (std::size_t next = 0; !call.live.empty() || (next < prompts.size() && !call.interruption);) {
       try {
         for (; next < prompts.size() && call.live.size() < window && !call.interruption; ++next)
-          call.live[next] = enqueue(prompts[next], call.options, next, post, false);
+          call.live[next] = enqueue(loop, prompts[next], call.options, next, post, false);
       } catch (...) {
         call.interrupt();
       }
-      if (!call.live.empty() && !call.tasks->run() && !help(*loop_)) call.tasks->wait();
+      if (!call.live.empty() && !call.tasks->run() && !help(*loop)) call.tasks->wait();
     }
     return call.finish();
   }
@@ -123,29 +124,40 @@ class engine {
       positions.resize(ids.size());
       std::iota(positions.begin(), positions.end(), 0);
     }
-    for (const int position : positions)
-      detail::require_between("a position", position, 0, std::ssize(ids) - 1);
+    for (const int position : positions) require_between("a position", position, 0, std::ssize(ids) - 1);
     std::ranges::sort(positions);
     positions.erase(std::ranges::unique(positions).begin(), positions.end());
     const auto result = std::make_shared<forward_result>();
     result->positions = std::move(positions);
     const std::uint64_t serial = loop_->next_serial();
     request_handle handle = [&] {
-      const auto results = open_channel(ids, {.max_tokens = 0}, 0, serial, nullptr);
+      const auto results = open_channel(loop_, ids, {.max_tokens = 0}, 0, serial, nullptr);
       loop_->add(std::make_unique<forward_job>(results, serial, loop_->context, std::move(taps), result),
                  false);
       return request_handle(results);
     }();
-    if (handle.get().finish == finish_reason::abort) throw engine_stopped("the engine has been destroyed");
+    require_whole(handle.get());
     return std::move(*result);
   }
 
   /// Ends the engine and gives its model, for callers that make their own steps.
   std::unique_ptr<model> take_model() && {
     const std::optional<std::string> failed = problem();
-    std::unique_ptr<model> source = std::exchange(loop_, nullptr)->close();
+    std::unique_ptr<model> source = loop_->close();
+    loop_.reset();
     if (!source) throw engine_stopped(failed.value_or("the engine has failed"));
     return source;
+  }
+
+ protected:
+  /// For calls whose result is no use in part. Only the engine's end can have aborted one.
+  static void require_whole(const generation& result) {
+    if (result.finish == finish_reason::abort) throw engine_stopped("the engine has been destroyed");
+  }
+
+  void require_text() const {
+    require(static_cast<bool>(loop_->context.make_transcript),
+            "this model was loaded without a tokenizer, so it takes and gives only token ids");
   }
 
  private:
@@ -196,6 +208,8 @@ class engine {
       for (std::size_t i = 0; i < outcomes.size(); ++i) {
         try {
           if (outcomes[i].failure) std::rethrow_exception(outcomes[i].failure);
+        } catch (const engine_stopped&) {
+          throw;
         } catch (const std::exception& problem) {
           if (outcomes.size() == 1) throw;
           const std::string message =
@@ -215,10 +229,8 @@ class engine {
 
   void check(const generate_options& options) const {
     check_options(options, info());
-    const transcript_maker& make = loop_->context.make_transcript;
-    require(make || (!options.on_text && options.stop.empty()),
-            "this model was loaded without a tokenizer, so it takes and gives only token ids");
-    if (!options.stop.empty()) make(options);  // It may refuse them.
+    if (options.on_text || !options.stop.empty()) require_text();
+    if (!options.stop.empty()) loop_->context.make_transcript(options);  // It may refuse them.
   }
 
   void check_batch(std::span<const std::vector<token_id>> prompts, const generate_options& options) const {
@@ -238,27 +250,29 @@ class engine {
     }
   }
 
-  std::shared_ptr<channel> open_channel(std::span<const token_id> prompt, generate_options options,
-                                        std::size_t index, std::uint64_t serial,
-                                        std::function<void(std::function<void()>)> post) const {
+  static std::shared_ptr<channel> open_channel(const std::shared_ptr<engine_loop>& loop,
+                                               std::span<const token_id> prompt, generate_options options,
+                                               std::size_t index, std::uint64_t serial,
+                                               std::function<void(std::function<void()>)> post) {
     return std::make_shared<channel>(std::vector(prompt.begin(), prompt.end()), std::move(options), index,
-                                     channel::links{[loop = loop_, serial] { loop->abort(serial); },
-                                                    [loop = loop_] { return help(*loop); }, std::move(post)});
+                                     channel::links{[loop, serial] { loop->abort(serial); },
+                                                    [loop] { return help(*loop); }, std::move(post)});
   }
 
-  std::shared_ptr<channel> enqueue(std::span<const token_id> prompt, generate_options options,
-                                   std::size_t index, std::function<void(std::function<void()>)> post,
-                                   bool limited) {
+  static std::shared_ptr<channel> enqueue(const std::shared_ptr<engine_loop>& loop,
+                                          std::span<const token_id> prompt, generate_options options,
+                                          std::size_t index, std::function<void(std::function<void()>)> post,
+                                          bool limited) {
     if (!options.seed && options.temperature > 0) {
       std::random_device source;
       options.seed = std::uniform_int_distribution<std::uint64_t>()(source);
     }
-    const std::uint64_t serial = loop_->next_serial();
-    auto results = open_channel(prompt, std::move(options), index, serial, std::move(post));
+    const std::uint64_t serial = loop->next_serial();
+    auto results = open_channel(loop, prompt, std::move(options), index, serial, std::move(post));
     if (results->options.beam_width > 0) {
-      loop_->add(std::make_unique<beam_job>(results, serial, loop_->context), limited);
+      loop->add(std::make_unique<beam_job>(results, serial, loop->context), limited);
     } else {
-      loop_->add(std::make_unique<sampling_job>(results, serial, loop_->context), limited);
+      loop->add(std::make_unique<sampling_job>(results, serial, loop->context), limited);
     }
     return results;
   }

@@ -50,6 +50,8 @@ class engine_loop {
     const std::scoped_lock lock(mutex_);
     if (stopped_) throw engine_stopped(*stopped_);
     const generate_options& options = added->options();
+    require(options.n <= options_.max_requests, "n is {}; max_requests is {}", options.n,
+            options_.max_requests);
     if (limited && samples_ + options.n > options_.max_requests) {
       throw queue_full(fmt::format("the queue is full: it has {} requests, and max_requests is {}", samples_,
                                    options_.max_requests));
@@ -166,7 +168,8 @@ class engine_loop {
     }
     report();
     driver_ = std::thread::id();
-    return !failure_ && !runner_->is_idle();
+    const std::scoped_lock lock(mutex_);
+    return !stopped_ && (!runner_->is_idle() || !arrivals_.empty());
   }
 
   /// False, with every request ended, if the engine has stopped.

@@ -51,6 +51,7 @@ class forward_job final : public job {
     strand& only = begin(0);
     only.next_output = result_->positions.front();
     only.shares = false;  // A trace that fails would leave pages that others could find unwritten.
+    only.outputs_apart = true;
     queue.add(only);
   }
 

@@ -104,19 +104,20 @@ class job {
 
   /// Tells the reader, once the engine has forgotten the job.
   void close() {
+    if (failure_) channel_->fail_with(failure_);
     try {
       flush();
     } catch (...) {
-      failure_ = std::current_exception();
+      channel_->fail_with(std::current_exception());
     }
-    channel_->close(std::max(cached_tokens_, 0), timed_out_, failure_);
+    channel_->close(std::max(cached_tokens_, 0), timed_out_);
   }
 
  protected:
   /// Sets how the strand draws the token that follows `made` others.
   virtual void describe_draw(const strand& /*of*/, int /*made*/, chunk& /*part*/) {}
   virtual void take_draw(strand& /*from*/, const step_output& /*output*/, scheduler& /*queue*/) {}
-  /// Writes what an unfinished job still holds.
+  /// Writes what the job has held back.
   virtual void flush() {}
 
   [[nodiscard]] const job_context& context() const { return context_; }

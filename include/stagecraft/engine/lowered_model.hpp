@@ -119,15 +119,11 @@ class lowered_model {
 
  private:
   static batch_limits first_limits(const model_definition<Backend>& definition, const load_options& options) {
-    const auto in_range = [](std::string_view name, int value, int least, int most) {
-      require(value >= least && value <= most, "{} is {}; it must be from {} to {}", name, value, least,
-              most);
-    };
-    in_range("max_context", options.max_context, 0, definition.max_positions);
-    in_range("cache_tokens", options.cache_tokens, 0, 1 << 30);
-    in_range("max_sequences", options.max_sequences, 1, 4096);
-    in_range("max_batch_tokens", options.max_batch_tokens, 1, 1 << 16);
-    in_range("threads", options.threads, 0, 1024);
+    require_between("max_context", options.max_context, 0, definition.max_positions);
+    require_between("cache_tokens", options.cache_tokens, 0, 1 << 30);
+    require_between("max_sequences", options.max_sequences, 1, 4096);
+    require_between("max_batch_tokens", options.max_batch_tokens, 1, 1 << 16);
+    require_between("threads", options.threads, 0, 1024);
     require(options.cache_tokens == 0 || options.cache_tokens >= options.max_context,
             "cache_tokens is {}; it must hold max_context, {}", options.cache_tokens, options.max_context);
     const std::int64_t context = round_up(context_of(definition, options), page_tokens);

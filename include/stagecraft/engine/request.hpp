@@ -64,10 +64,10 @@ struct generation : completion {
 struct update {
   std::size_t prompt = 0;  ///< Its index in a batch.
   int sample = 0;
-  std::string text;  ///< Whole UTF-8, and never the start of a stop string.
-  std::vector<token_id> token_ids;
-  std::vector<scored_token> logprobs;
-  std::optional<finish_reason> finish;
+  std::string text = {};  ///< Whole UTF-8, and never the start of a stop string.
+  std::vector<token_id> token_ids = {};
+  std::vector<scored_token> logprobs = {};
+  std::optional<finish_reason> finish = {};
 };
 
 struct generate_options {

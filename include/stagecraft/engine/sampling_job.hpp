@@ -46,6 +46,13 @@ class sampling_job final : public job {
     std::vector<logit_bias> biases;
   };
 
+  struct ending {
+    int sample;
+    scored_token token;
+    std::string text;
+    finish_reason finish;
+  };
+
   [[nodiscard]] std::span<const token_id> made_by(const strand& of) const {
     return std::span(of.tokens).subspan(prompt_length());
   }
@@ -105,10 +112,8 @@ class sampling_job final : public job {
   }
 
   void take_draw(strand& from, const step_output& output, scheduler& queue) override {
-    if (most_tokens() == 0) {
-      results().add(from.index, {}, "", finish_reason::length);
-      return end(from, queue);
-    }
+    if (most_tokens() == 0) return finish_with({from.index, {}, "", finish_reason::length}, from, queue);
+    if (options().processor) require_finite(output.result.token);
     scored_token drawn = options().processor
                              ? draw_here(from, output)
                              : output.scored(output.result.token, options().logprobs.value_or(0));
@@ -127,11 +132,24 @@ class sampling_job final : public job {
     if (made == most_tokens()) finish = finish_reason::length;
     if (has_stop_string || is_end_token(token) || is_stop_token(token)) finish = finish_reason::stop;
     if (finish && own.text) std::exchange(own.text, nullptr)->finish(text);
-    results().add(from.index, std::move(drawn), text, finish);
-    if (finish) end(from, queue);
+    if (finish) return finish_with({from.index, std::move(drawn), std::move(text), *finish}, from, queue);
+    results().add(from.index, std::move(drawn), text, std::nullopt);
+  }
+
+  /// The last sample's end waits for `flush`, so that a reader who sees it finds the request's id free.
+  void finish_with(ending last, strand& from, scheduler& queue) {
+    end(from, queue);
+    last_ = std::move(last);
+    if (!is_over()) tell_ending();
+  }
+
+  void tell_ending() {
+    if (auto told = std::exchange(last_, std::nullopt))
+      results().add(told->sample, std::move(told->token), told->text, told->finish);
   }
 
   void flush() override {
+    tell_ending();
     for (int i = 0; i < std::ssize(samples_); ++i) {
       std::string text;
       if (samples_[i].text) samples_[i].text->finish(text);
@@ -140,6 +158,7 @@ class sampling_job final : public job {
   }
 
   std::vector<sample> samples_;
+  std::optional<ending> last_;
   std::vector<std::uint32_t> allowed_;
 };
 

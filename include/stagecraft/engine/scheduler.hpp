@@ -23,6 +23,7 @@ class token_sequence {
   std::uint64_t rank = 0;   ///< The lowest goes first, and is the last to lose its pages.
   std::string cache_space;  ///< Pages are shared only within one.
   bool shares = true;
+  bool outputs_apart = false;  ///< Even a single output gets a chunk of its own.
   /// Whether a step may feed it the token that the step before draws, which its owner has not yet seen.
   bool runs_ahead = true;
 
@@ -170,7 +171,8 @@ class scheduler {
     count = std::min(count, left_.tokens);
     // A chunk has one output at its end, or nothing but outputs.
     const int plain = next.next_output - next.computed_;
-    if (plain > 0 && next.next_output + 1 < known_tokens(next)) count = std::min(count, plain);
+    if (plain > 0 && (next.outputs_apart || next.next_output + 1 < known_tokens(next)))
+      count = std::min(count, plain);
     count = std::min(count, plain + left_.outputs);
     const int end = next.computed_ + count;
     if (pages_for(end) > entries_left_) return;

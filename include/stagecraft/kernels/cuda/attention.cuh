@@ -1,6 +1,7 @@
 #pragma once
 
 #include <concepts>
+#include <cstdint>
 #include <utility>
 
 #include "stagecraft/kernels/cuda/heads.cuh"
@@ -27,6 +28,9 @@ void check_attention(const attention_call<Variant>& call, const batch_view& batc
   require(shape.group() <= 4096, "attention: {} query heads share a KV head; the limit is 4096",
           shape.group());
   require(batch.sequences <= 65535, "attention: {} sequences; the limit is 65535", batch.sequences);
+  require(std::int64_t{batch.tokens} * shape.heads < (1 << 30),
+          "attention: {} tokens of {} heads are more than the limit of 2^30 queries", batch.tokens,
+          shape.heads);
   require_rows<T>("attention", call.input, input_width);
   require_rows<T>("attention", call.output, shape.query_width());
 }

@@ -43,12 +43,6 @@ struct claimed_tiles {
   [[nodiscard]] __device__ phase_barrier wanted() const { return barriers.full(slots); }
 };
 
-/// Each sequence has a range of places for its tiles, which starts at a function of its first token alone and
-/// may have one to spare.
-STAGECRAFT_HOST_DEVICE inline int first_place(int first_token, int sequence, int group, int tile_queries) {
-  return static_cast<int>(static_cast<unsigned>(first_token * group) / tile_queries) + sequence;
-}
-
 struct hopper_geometry {
   float scale = 0;
   int groups = 0;
@@ -64,9 +58,6 @@ __device__ void claim_tiles(const attention_call<Variant>& call, const batch_vie
                             const hopper_geometry& geometry, const claimed_tiles& claimed) {
   using block = hopper_block<HeadSize, Variant>;
   const int size = geometry.groups * block::group_queries;
-  const auto start_of = [&](int sequence) {
-    return first_place(batch.first_token[sequence], sequence, call.shape.group(), size);
-  };
   // Each claim that is in range is followed by one increment, so the counter wraps to zero with the last.
   const auto claim_another = [&] {
     return static_cast<int>(gridDim.x + atomicInc(call.counters, geometry.claims - 1));
@@ -81,13 +72,7 @@ __device__ void claim_tiles(const attention_call<Variant>& call, const batch_vie
       tile.count = 0;
       for (int claim = round == 0 ? static_cast<int>(blockIdx.x) : claim_another(); claim < geometry.claims;
            claim = claim_another()) {
-        const int place = claim / call.shape.kv_heads;
-        int sequence = 0;
-        for (int step = 1 << (31 - __clz(batch.sequences)); step > 0; step /= 2) {
-          if (sequence + step < batch.sequences && start_of(sequence + step) <= place) sequence += step;
-        }
-        tile = query_tile::make(batch, call.shape, call.variant, block::key_tile, sequence,
-                                claim % call.shape.kv_heads, place - start_of(sequence), size);
+        tile = query_tile::at(batch, call.shape, call.variant, block::key_tile, claim, size);
         if (tile.count > 0) break;
       }
       claimed.barriers.full(next.slot).arrive();
@@ -411,13 +396,11 @@ bool launch_hopper_attention(const attention_call<Variant>& call, const batch_vi
   const int group = call.shape.group();
   const int group_bytes = block::query_bytes + (call.invariant ? block::earlier_bytes : 0);
   // Smaller tiles when larger ones would leave processors idle.
-  const std::int64_t queries = std::int64_t{batch.tokens} * call.shape.heads;
-  require(queries < (1 << 30), "attention: {} tokens of {} heads are more than the limit of 2^30 queries",
-          batch.tokens, call.shape.heads);
-  const int groups = std::min(
-      {block::most_groups, (queue.shared_bytes() - static_bytes - (2 * block::ring_bytes)) / group_bytes,
-       ceil_div(batch.longest_chunk * group, block::group_queries),
-       ceil_div(static_cast<int>(queries), queue.processors() * block::group_queries)});
+  const int queries = batch.tokens * call.shape.heads;
+  const int groups = std::min({block::most_groups,
+                               (queue.shared_bytes() - static_bytes - (2 * block::ring_bytes)) / group_bytes,
+                               ceil_div(batch.longest_chunk * group, block::group_queries),
+                               ceil_div(queries, queue.processors() * block::group_queries)});
   const hopper_geometry geometry{
       call.score_scale(), groups,
       first_place(batch.tokens, batch.sequences, group, groups * block::group_queries) * call.shape.kv_heads};

@@ -7,6 +7,12 @@
 
 namespace stagecraft::cuda_kernels {
 
+/// Each sequence has a range of places for its tiles, which starts at a function of its first token alone and
+/// may have one to spare.
+STAGECRAFT_HOST_DEVICE inline int first_place(int first_token, int sequence, int group, int tile_queries) {
+  return static_cast<int>(static_cast<unsigned>(first_token * group) / tile_queries) + sequence;
+}
+
 /// Some of the queries of one sequence that share a KV head. They are numbered token by token, and within a
 /// token by head, so that a tile reads each key once for the whole group.
 struct query_tile {
@@ -45,6 +51,22 @@ struct query_tile {
     tile.first_key = first_key_of(variant, tile.first_position + tile.token_of(0)) / key_tile * key_tile;
     tile.end_key = tile.first_position + tile.token_of(size) + 1;
     return tile;
+  }
+
+  /// The tile whose `index` is its place times the KV heads, plus its own head.
+  template <class Variant>
+  __device__ static query_tile at(const batch_view& batch, const head_shape& shape, const Variant& variant,
+                                  int key_tile, int index, int size) {
+    const auto start_of = [&](int sequence) {
+      return first_place(batch.first_token[sequence], sequence, shape.group(), size);
+    };
+    const int place = index / shape.kv_heads;
+    int sequence = 0;
+    for (int step = 1 << (31 - __clz(batch.sequences)); step > 0; step /= 2) {
+      if (sequence + step < batch.sequences && start_of(sequence + step) <= place) sequence += step;
+    }
+    return make(batch, shape, variant, key_tile, sequence, index % shape.kv_heads, place - start_of(sequence),
+                size);
   }
 
   // A row past the last repeats it.

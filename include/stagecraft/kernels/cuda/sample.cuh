@@ -19,12 +19,16 @@ namespace cuda_kernels {
 /// A step's requests and results, as the sampler's kernels reach them.
 struct batch_rows {
   batch_view batch;
+  logits_view<float> raw;
 
   [[nodiscard]] __device__ sampling_request request(int row) const {
     return {batch.requests[row].sampling, batch.positions[batch.requests[row].token]};
   }
   [[nodiscard]] __device__ static int samples() { return 1; }
-  __device__ void publish(int row, int /*sample*/, token_id token) const { batch.publish(row, token); }
+  /// A bias may be infinite, but the model's own logit may not.
+  __device__ void publish(int row, int /*sample*/, token_id token) const {
+    batch.publish(row, token != no_token && raw.row(row)[token] == INFINITY ? no_token : token);
+  }
 
   [[nodiscard]] __device__ logit_rules rules(int row) const { return batch.rules[row]; }
   [[nodiscard]] __device__ token_id past_token(int row, const logit_rules& /*rules*/, int position) const {
@@ -44,7 +48,8 @@ struct batch_rows {
 /// The grid is (outputs, blocks that share a row); the last block of a row to finish publishes its token.
 template <int Threads, int Together>
 __global__ __launch_bounds__(Threads) void sample_kernel(const __grid_constant__ sample_call call,
-                                                         const __grid_constant__ batch_view batch) {
+                                                         const __grid_constant__ batch_rows rows) {
+  const batch_view& batch = rows.batch;
   using reduce = cub::BlockReduce<ranked_token::bits, Threads>;
   __shared__ typename reduce::TempStorage storage;
   let_next_kernel_start();
@@ -71,7 +76,9 @@ __global__ __launch_bounds__(Threads) void sample_kernel(const __grid_constant__
   sample_state& state = call.states[output];
   if (thread_index() == 0) atomicMax(&state.best, best);
   if (is_last_block(state.arrivals, static_cast<int>(gridDim.y)) && thread_index() == 0) {
-    batch.publish(output, ranked_token::token_of(atomicExch(&state.best, 0)));
+    best = atomicExch(&state.best, 0);
+    const token_id token = ranked_token::token_of(best);
+    ranked_token::value_of(best) < INFINITY ? batch.publish(output, token) : rows.publish(output, 0, token);
   }
 }
 
@@ -83,9 +90,9 @@ auto kernel_for(cuda /*backend*/, const Call& /*call*/) {
   return [](const Call& call, const step& on) {
     constexpr int threads = 256;
     constexpr int together = 8;
-    const batch_rows rows{on.batch};
     const int outputs = on.batch.outputs;
     const logits_view<float> raw{call.logits.template row<float>(0), outputs, call.logits.width};
+    const batch_rows rows{on.batch, raw};
     Call drawn = call;
     if (on.batch.has_rules) {
       launch_adjust_logits(*on.queue, raw, call.scratch, rows, no_processor{});
@@ -97,7 +104,7 @@ auto kernel_for(cuda /*backend*/, const Call& /*call*/) {
     } else {
       const int blocks =
           std::clamp(on.queue->processors() * 8 / outputs, 1, ceil_div(raw.vocabulary, threads * together));
-      on.queue->launch(sample_kernel<threads, together>, {dim3(outputs, blocks), threads}, drawn, on.batch);
+      on.queue->launch(sample_kernel<threads, together>, {dim3(outputs, blocks), threads}, drawn, rows);
     }
     if (on.batch.has_logprobs)
       on.queue->launch(logprobs_kernel<float, batch_rows>, team_for_each_row(outputs), raw, rows);

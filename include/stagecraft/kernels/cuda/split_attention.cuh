@@ -21,9 +21,9 @@ struct split_geometry {
   int slots = 0;
   bool appends = false;   ///< The call is a `decode_attention_call`.
   int prefetch_keys = 0;  ///< How many to bring into L2 while the kernel before still runs.
-  int tiles = 0;          ///< KV heads times tiles of queries.
+  int tiles = 0;          ///< Of queries: for one sequence in decode, and else for all.
   int splits = 0;         ///< Parts that share a sequence's segments.
-  int parts = 0;          ///< Tiles times sequences times splits.
+  int parts = 0;
 };
 
 /// The segments that one of `splits` blocks takes: one each if there are enough blocks, else about equal
@@ -130,14 +130,15 @@ __device__ void claim_parts(const decode_attention_call<Variant>& call, const ba
 #pragma unroll 1
   for (unsigned claim = blockIdx.x; claim < geometry.parts; claim = claim_another()) {
     const auto index = static_cast<int>(claim % geometry.tiles);
-    const auto sequence = static_cast<int>(claim / geometry.tiles % batch.sequences);
+    const auto rest = static_cast<int>(claim / geometry.tiles);
     split_part<HeadSize> part{};
-    part.pages = batch.pages_of(sequence);
-    part.tile = query_tile::make(batch, shape, call.variant, key_tile, sequence, index % shape.kv_heads,
-                                 index / shape.kv_heads, split_block::queries);
+    part.tile = batch.longest_chunk > 1
+                    ? query_tile::at(batch, shape, call.variant, key_tile, index, split_block::queries)
+                    : query_tile::make(batch, shape, call.variant, key_tile, rest % batch.sequences,
+                                       index % shape.kv_heads, index / shape.kv_heads, split_block::queries);
     if (part.tile.count <= 0) continue;
-    part.share =
-        segment_share(part.tile, static_cast<int>(claim / geometry.tiles / batch.sequences), geometry.splits);
+    part.pages = batch.pages_of(part.tile.sequence);
+    part.share = segment_share(part.tile, rest / batch.sequences, geometry.splits);
     if (part.share.begin == part.share.end) continue;
     if (geometry.appends)
       part.new_run = call.cache.offset(part.pages, part.tile.first_position / 8 * 8, part.tile.kv_head);
@@ -387,19 +388,22 @@ void launch_split_attention(const decode_attention_call<Variant>& call, bool app
   using block = split_block;
   constexpr int key_tile = gpu_layout::key_tile(HeadSize);
   constexpr int longest_share = 4096;  // Keys; longer would leave a ragged batch waiting for one block.
-  const int tiles = call.shape.kv_heads * ceil_div(batch.longest_chunk * call.shape.group(), block::queries);
+  const bool decodes = batch.longest_chunk == 1;
+  const int tiles = call.shape.kv_heads * (decodes ? ceil_div(call.shape.group(), block::queries)
+                                                   : first_place(batch.tokens, batch.sequences,
+                                                                 call.shape.group(), block::queries));
   const int context = std::max(batch.longest_context, 1);
   // On an H100 at 16 x 4096, head size 32 takes 27 us with two blocks a processor, and 32 with one.
   const int wanted_blocks = queue.processors() * (HeadSize <= 32 ? 2 : 1);
   int splits = 1;
-  if (batch.longest_chunk == 1 && call.partials != nullptr) {
+  if (decodes) {
     splits = std::clamp(std::max(wanted_blocks / (tiles * batch.sequences), context / longest_share), 1,
                         std::min(gpu_layout::segment_of(context - 1) + 1, 1024));
   }
 
   // Blocks that have a processor to themselves take its memory. More than that run in twos.
   constexpr int static_bytes = (HeadSize <= 128 ? 6 : 8) * 1024;
-  const std::int64_t parts = std::int64_t{tiles} * batch.sequences * splits;
+  const std::int64_t parts = std::int64_t{tiles} * (decodes ? batch.sequences : 1) * splits;
   require(parts < (1 << 30), "attention: {} tiles of queries are more than the limit of 2^30", parts);
   const bool alone = parts <= queue.processors();
   const bool streams = !alone || context > splits * 2 * key_tile;

@@ -177,7 +177,8 @@ void sample_output(const sample_call& call, const batch_view& batch, int output,
     apply_rules(rules, adjusted);
     logits = adjusted;
   }
-  const token_id token = choose(logits, sampling_request{request.sampling, position});
+  token_id token = choose(logits, sampling_request{request.sampling, position});
+  if (token != no_token && raw[token] == INFINITY) token = no_token;
   batch.publish(output, token);
   if (request.logprobs < 0) return;
   const log_softmax describe(raw);
