@@ -190,7 +190,7 @@ TEST_P(Requests, AMemoryLimitIsKeptAndKnownBeforeLoading) {
 TEST_P(Requests, ASoakLosesNothing) {
   options.max_sequences = 24;
   options.max_batch_tokens = 100;
-  options.cache_tokens = 1024;
+  options.cache_tokens = 512;
   options.max_context = 256;
   options.threads = 1;
   language_model llm = load();

@@ -3,8 +3,10 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstddef>
+#include <functional>
 #include <random>
 #include <vector>
 
@@ -56,15 +58,16 @@ class trial {
   }
 
   /// Calls `launch(call)`, and checks that it writes no row past the last.
-  [[nodiscard]] std::vector<float> run(const auto& launch) const {
+  [[nodiscard]] std::vector<float> run(const std::function<void(const linear_call<>&)>& launch) const {
     const std::size_t count = static_cast<std::size_t>(p_.tokens) * width_;
     const device_array<float> wide(count + 4096, 0xff);
     const device_array<element> narrow(count + 4096, 0xff);
-    linear_call<> call{
-        .input = {device_input_.data(), p_.columns, element_type::f16},
-        .weight = {packed_.data(), p_.rows, p_.columns, layout_},
-        .bias = p_.bias ? device_bias_.data() : nullptr,
-        .output = p_.wide ? tensor{wide.data(), width_} : tensor{narrow.data(), width_, element_type::f16}};
+    linear_call<> call;
+    call.input = {device_input_.data(), p_.columns, element_type::f16};
+    call.weight = {packed_.data(), p_.rows, p_.columns, layout_};
+    if (p_.bias) call.bias = device_bias_.data();
+    call.output = {narrow.data(), width_, element_type::f16};
+    if (p_.wide) call.output = {wide.data(), width_};
     call.tail.paired = p_.paired;
     (p_.paired ? call.tail.binary.function : call.tail.unary).kind = p_.function;
     if (p_.residual) call.tail.residual = {device_residual_.data(), width_, element_type::f16};
@@ -120,7 +123,8 @@ class GpuLinear : public testing::TestWithParam<problem> {
 TEST_P(GpuLinear, MatchesAPlainProduct) {
   const trial product(GetParam(), true);
   launcher queue(nullptr);
-  step on{.queue = &queue};
+  step on;
+  on.queue = &queue;
   on.batch.tokens = GetParam().tokens;
   const std::vector<float> got =
       product.run([&](const linear_call<>& call) { launch_linear<element>(call, on); });
@@ -138,7 +142,7 @@ TEST_P(GpuLinear, EveryTilingGivesTheBitsOfDecode) {
   const std::vector<float> expected = product.run([&](const linear_call<>& whole) {
     for (int first = 0; first < tokens; first += gpu_layout::few_tokens) {
       linear_call<> call = whole;
-      for (tensor* rows : {&call.input, &call.tail.residual, &call.output})
+      for (tensor* rows : std::array{&call.input, &call.tail.residual, &call.output})
         rows->data = static_cast<std::byte*>(rows->data) + (first * size_of(rows->type) * rows->width);
       launch_linear_few<element>(call, std::min(gpu_layout::few_tokens, tokens - first), queue);
     }
@@ -150,7 +154,7 @@ TEST_P(GpuLinear, EveryTilingGivesTheBitsOfDecode) {
     return;
   }
   // With six processors, a block has many tiles.
-  for (const int processors : {queue.processors(), 6}) {
+  for (const int processors : std::array{queue.processors(), 6}) {
     std::vector<linear_tiling> tilings;
     static_cast<void>(product.run([&](const linear_call<>& call) {
       each_tiling(kind_of(call), call.weight, tokens, processors, queue.shared_bytes(),

@@ -19,8 +19,8 @@ class step_graphs {
  public:
   static constexpr int most_graphs = 64;
 
-  /// The driver's memory for all of them, as measured on an H100.
-  static std::size_t most_bytes(std::size_t launches) { return most_graphs * launches * 8192; }
+  /// The driver's memory for all of them. On an H100 a launch took about half of this.
+  static std::size_t most_bytes(std::size_t launches) { return most_graphs * launches * 4096; }
 
   /// The shape of the graph that serves a decode step. Above eight, sizes are padded by at most an eighth,
   /// and contexts share a graph within a factor of four.
