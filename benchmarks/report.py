@@ -1,38 +1,19 @@
 """Times stagecraft through its program, beside a peer. Run it through run.sh."""
 
 import argparse
-import json
-import os
-import subprocess
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
 import torch
 import torch_peers
 import transformers
 from attention_rows import attention_rows
+from cpu_rows import cpu_rows
+from program import PROGRAM, stagecraft, streamed_elements
 from sampling_rows import sampling_rows
 from startup import measure_startup
 
-PROGRAM = Path(os.environ["STAGECRAFT_BIN"]) / "stagecraft"
 # Batch-1 decode, as a multiple of compiled PyTorch's speed.
 GPU_TARGETS = {"smollm2-135m": 1.5, "qwen3-0.6b": 1.35, "llama-3.2-1b": 1.12, "llama-3.1-8b": 1.03}
-CPU_SHAPES = ["smollm2-135m", "qwen3-0.6b"]
-
-
-def stagecraft(command: str, shape: str, *flags: str) -> dict[str, Any]:
-    output = subprocess.run(
-        [PROGRAM, command, "--shape", shape, "--json", *flags], check=True, stdout=subprocess.PIPE
-    )
-    return dict(json.loads(output.stdout))
-
-
-def streamed_elements(outline: dict[str, Any]) -> int:
-    """The weights that one decode step must read: all but an embedding table that is not the head too."""
-    settings = outline["config"]
-    table = 0 if settings["tie_word_embeddings"] else settings["vocab_size"] * settings["hidden_size"]
-    return int(outline["memory"]["weight_bytes"] // 2 - table)
 
 
 def row(name: str, ours_ms: float, peer_ms: float, limit_ms: float) -> str:
@@ -75,22 +56,6 @@ def gpu_rows(wanted: str) -> Iterator[str]:
     yield from (context_row(shape, bandwidth) for shape in GPU_TARGETS if wanted in f"context {shape}")
     if wanted in "startup llama-3.2-1b":
         yield measure_startup(PROGRAM, stagecraft("inspect", "llama-3.2-1b"))
-
-
-def cpu_rows(wanted: str) -> Iterator[str]:
-    bandwidth = torch_peers.read_bytes_per_second("cpu")
-    threads = torch.get_num_threads()
-    yield f"{threads} threads, {bandwidth / 1e9:.0f} GB/s; peer: transformers; both in float32"
-    for shape in CPU_SHAPES:
-        if wanted not in (name := f"decode {shape}"):
-            continue
-        outline = stagecraft("inspect", shape)
-        peer_ms = torch_peers.transformers_token_ms(outline["family"], outline["config"], 32, 32)
-        sizes = ["--prompt-tokens", "32", "--max-tokens", "32", "--runs", "3"]
-        ours = stagecraft("bench", shape, "--backend", "cpu", "--threads", str(threads), *sizes)
-        yield row(
-            name, 1e3 / ours["decode_tokens_per_s"], peer_ms, 4e3 * streamed_elements(outline) / bandwidth
-        )
 
 
 def main() -> None:

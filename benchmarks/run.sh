@@ -2,7 +2,7 @@
 # Usage: benchmarks/run.sh gpu|cpu [FILTER]
 # Prints our figure beside the peer's and the hardware's limit, for each row whose name holds FILTER.
 # The peers need a python3 with torch and transformers. Set STAGECRAFT_BIN to a folder with the built
-# programs to skip the build.
+# programs to skip the build. docs/cpu.md says how to give the CPU's part its peer.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

@@ -9,19 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from torch_peers import random_model
 
 
-def write_checkpoint(folder: Path, outline: dict[str, Any]) -> None:
+def write_checkpoint(folder: Path, outline: dict[str, Any], device: str = "cuda") -> None:
     """Random weights, and a tokenizer of full size in which every token is a word."""
-    sizes = {key: value for key, value in outline["config"].items() if not key.startswith("rope")}
-    with torch.device("cuda"):
-        config = AutoConfig.for_model(outline["family"], **sizes)
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    random_model(outline, device).save_pretrained(folder)
     torch.cuda.empty_cache()
     letters = [chr(code) for code in range(ord("a"), ord("z") + 1)]
     words, merges = list(letters), []
-    for index in range(sizes["vocab_size"] - len(letters)):
+    for index in range(outline["config"]["vocab_size"] - len(letters)):
         merges.append([words[index // len(letters)], letters[index % len(letters)]])
         words.append("".join(merges[-1]))
     bytes_step = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}

@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers.initialization import no_init_weights
 
 Settings = dict[str, Any]
 Layer = dict[str, Tensor]
@@ -132,19 +134,34 @@ def best_seconds(work: Callable[[], object], device: str) -> float:
     return min(times)
 
 
-def transformers_token_ms(family: str, settings: Settings, prompt_tokens: int, new_tokens: int) -> float:
-    """A decoded token of transformers' own generate(), on the CPU in float32."""
-    sizes = {key: value for key, value in settings.items() if not key.startswith("rope")}
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(family, **sizes), dtype=torch.float32
-    ).eval()
-    prompt = torch.randint(settings["vocab_size"], (1, prompt_tokens))
+def random_model(outline: dict[str, Any], device: str) -> PreTrainedModel:
+    """In bf16. Its weights repeat a pool of noise, which is quicker than drawing each."""
+    sizes = {key: value for key, value in outline["config"].items() if not key.startswith("rope")}
+    with torch.device(device), no_init_weights():
+        config = AutoConfig.for_model(outline["family"], **sizes)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        noise = (torch.randn(1_000_003) * 0.02).bfloat16()
+    model.tie_weights()
+    for weight in model.parameters():
+        if weight.dim() > 1:
+            for part in weight.data.view(-1).split(len(noise)):
+                part.copy_(noise[: len(part)])
+    return model
 
-    def seconds(count: int) -> float:
-        options = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False, "pad_token_id": 0}
-        return best_seconds(lambda: model.generate(prompt, **options), "cpu")
 
-    return (seconds(new_tokens) - seconds(1)) / (new_tokens - 1) * 1e3
+def transformers_prefill_rate(model: PreTrainedModel, tokens: int) -> float:
+    """Tokens a second on the CPU, with the logits of the last token alone."""
+    prompt = torch.randint(model.config.vocab_size, (1, tokens))
+    return tokens / best_seconds(lambda: model(prompt, logits_to_keep=1), "cpu")
+
+
+def cpu_bf16_flops() -> float:
+    """The best of a few large products."""
+    squares = [torch.randn(size, size).bfloat16() for size in (1024, 2048, 3072, 4096)]
+    return max(
+        2 * len(each) ** 3 / best_seconds(partial(torch.nn.functional.linear, each, each), "cpu")
+        for each in squares
+    )
 
 
 def read_bytes_per_second(device: str) -> float:

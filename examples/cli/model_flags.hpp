@@ -27,9 +27,10 @@ class model_flags {
 
   void add_limits(CLI::App& command) {
     using stagecraft::element_type;
-    add_choice<element_type>(command, "--dtype", options.type,
-                             {{"bfloat16", element_type::bf16}, {"float16", element_type::f16}},
-                             "The GPU's number format; by default the checkpoint's");
+    add_choice<element_type>(
+        command, "--dtype", options.type,
+        {{"bfloat16", element_type::bf16}, {"float16", element_type::f16}, {"float32", element_type::f32}},
+        "The number format; by default the checkpoint's");
     command.add_option("--max-context", options.max_context, "The most tokens of prompt and output together");
     command.add_option("--cache-tokens", options.cache_tokens, "The size of the KV cache");
     command.add_option("--memory-limit", options.memory_limit, "For everything that the model takes, such as 20GiB")
@@ -47,6 +48,10 @@ class model_flags {
     command.add_option("--adapter", options.adapter, "The folder of a PEFT LoRA adapter to merge at load");
     command.add_option("--device", options.device, "The GPU's index");
     command.add_option("--threads", options.threads, "By default one for each processor");
+    std::map<std::string, stagecraft::instruction_set> sets;
+    for (const auto set : stagecraft::instruction_sets) sets.emplace(name_of(set), set);
+    add_choice(command, "--instructions", options.instructions, sets,
+               "Of cpu; by default the processor's best");
     command.add_flag("--eager", options.eager, "Launch kernels one by one, without CUDA graphs");
     command.add_flag("!--no-prefix-cache", options.engine.prefix_caching, "Compute every prompt afresh");
   }

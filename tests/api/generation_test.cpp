@@ -18,7 +18,7 @@ using namespace stagecraft::test;
 class Generation : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
-    if (GetParam() != "native" && !gpu_problem().empty()) GTEST_SKIP() << gpu_problem();
+    if (!problem_with(GetParam()).empty()) GTEST_SKIP() << problem_with(GetParam());
   }
   [[nodiscard]] language_model load() const { return load_folder(fixture_folder("qwen3"), options); }
 
@@ -195,7 +195,7 @@ TEST_P(Generation, AProfilerGetsStagesAndOperations) {
               testing::ElementsAre("primary0", "embedding", "primary1", testing::StartsWith("rms_norm")));
 }
 
-INSTANTIATE_TEST_SUITE_P(On, Generation, testing::Values("native", "bfloat16"),
+INSTANTIATE_TEST_SUITE_P(On, Generation, testing::Values("native", "cpu", "bfloat16"),
                          [](const auto& test) { return test.param; });
 
 }  // namespace generation_test

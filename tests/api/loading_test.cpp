@@ -41,7 +41,7 @@ class checkpoint_copy {
 class Loading : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
-    if (GetParam() != "native" && !gpu_problem().empty()) GTEST_SKIP() << gpu_problem();
+    if (!problem_with(GetParam()).empty()) GTEST_SKIP() << problem_with(GetParam());
   }
   [[nodiscard]] language_model load(const checkpoint_copy& copy) const {
     return load_folder(copy.folder.path(), options);
@@ -286,7 +286,7 @@ TEST_P(Loading, LogitsThatAreNotFiniteAreAnError) {
   EXPECT_THAT([&] { llm.score(prompt); }, fails_with("not finite"));
 }
 
-INSTANTIATE_TEST_SUITE_P(On, Loading, testing::Values("native", "bfloat16"),
+INSTANTIATE_TEST_SUITE_P(On, Loading, testing::Values("native", "cpu", "bfloat16"),
                          [](const auto& test) { return test.param; });
 
 TEST(Backends, AskingForOneThatCannotRunIsAnError) {
@@ -295,6 +295,13 @@ TEST(Backends, AskingForOneThatCannotRunIsAnError) {
   EXPECT_THROW(load_folder(folder, {.device = 99}), error);
   EXPECT_THAT(([&] { load_folder<llama, cpu>(folder, {.backend = backend_choice::cuda}); }),
               fails_with("not in this build"));
+  EXPECT_THAT(([&] { load_folder<llama, cpu>(folder, {.backend = backend_choice::native}); }),
+              fails_with("native back end is not in this build"));
+  for (const instruction_set set : instruction_sets) {
+    if (can_run(set)) continue;
+    EXPECT_THAT(([&] { load_folder(folder, {.backend = backend_choice::cpu, .instructions = set}); }),
+                fails_with("cannot run", std::string(name_of(set))));
+  }
   EXPECT_THAT([&] { load_folder<gpt2>(folder); }, fails_with("a family of this build: gpt2"));
 }
 

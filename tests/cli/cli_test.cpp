@@ -99,7 +99,8 @@ TEST_F(Cli, InspectNeedsOnlyAConfig) {
              R"({"model_type": "llama", "hidden_size": 1024, "num_attention_heads": 16, "head_dim": 128})");
   const json report = run_json("inspect --json --model m");
   EXPECT_EQ(report["config"]["head_dim"], 128);
-  EXPECT_EQ(report["dtype"], (json{{"config", "float32"}, {"cuda", "bfloat16"}, {"native", "float32"}}));
+  EXPECT_EQ(report["dtype"],
+            (json{{"config", "float32"}, {"cuda", "bfloat16"}, {"cpu", "float32"}, {"native", "float32"}}));
   EXPECT_EQ(report["stages"]["decode"][1]["count"], 32);
   EXPECT_EQ(report["stages"]["decode"][1]["kernel_count"], 5);
   EXPECT_THAT(run("inspect --model m").out, HasSubstr("stages 1 to 32, each: 5 kernels"));

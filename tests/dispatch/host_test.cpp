@@ -2,6 +2,10 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <string>
+#include <thread>
+
 #include "support/files.hpp"
 
 namespace stagecraft::test {
@@ -21,6 +25,36 @@ TEST(HostMemory, IsTheLeastThatTheSystemAndEachEnclosingGroupLeave) {
   write_file(root / "sys/fs/cgroup/memory/memory.limit_in_bytes", "7000\n");
   write_file(root / "sys/fs/cgroup/memory/memory.stat", "rss 1\ntotal_rss 500\n");
   EXPECT_EQ(available_host_bytes(root.path()), 6500);
+}
+
+TEST(HostThreads, AreTheAllowedProcessorsOrWhatAQuotaKeepsBusy) {
+  const temporary_folder root;
+  cpu_set_t allowed;
+  ASSERT_EQ(sched_getaffinity(0, sizeof(allowed), &allowed), 0);
+  const int all = CPU_COUNT(&allowed);
+  write_file(root / "proc/self/cgroup", "0::/a/b\n");
+  write_file(root / "sys/fs/cgroup/a/b/cpu.max", "max 100000\n");
+  EXPECT_EQ(host_threads(root.path()), all);
+  write_file(root / "sys/fs/cgroup/a/cpu.max", "150000 100000\n");
+  EXPECT_EQ(host_threads(root.path()), std::min(all, 2));
+  write_file(root / "sys/fs/cgroup/cpu.max", "20000 100000\n");
+  EXPECT_EQ(host_threads(root.path()), 1);
+
+  write_file(root / "proc/self/cgroup", "6:cpuset:/y\n5:cpu,cpuacct:/x\n");
+  for (const std::string group : {"x", "y"})
+    write_file(root / "sys/fs/cgroup/cpu" / group / "cpu.cfs_period_us", "100000\n");
+  write_file(root / "sys/fs/cgroup/cpu/y/cpu.cfs_quota_us", "100000\n");
+  write_file(root / "sys/fs/cgroup/cpu/x/cpu.cfs_quota_us", "-1\n");
+  EXPECT_EQ(host_threads(root.path()), all);
+  write_file(root / "sys/fs/cgroup/cpu/x/cpu.cfs_quota_us", "100000\n");
+  EXPECT_EQ(host_threads(root.path()), 1);
+
+  std::thread([&] {
+    CPU_ZERO(&allowed);
+    CPU_SET(sched_getcpu(), &allowed);
+    ASSERT_EQ(sched_setaffinity(0, sizeof(allowed), &allowed), 0);
+    EXPECT_EQ(host_threads(root / "nowhere"), 1);
+  }).join();
 }
 
 }  // namespace stagecraft::test

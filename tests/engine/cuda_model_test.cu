@@ -6,10 +6,9 @@
 #include <utility>
 #include <vector>
 
-#include "stagecraft/api/build.hpp"
-#include "stagecraft/models/llama.hpp"
 #include "support/backends.hpp"
 #include "support/errors.hpp"
+#include "support/own_families.hpp"
 #include "support/stepwise.hpp"
 
 namespace cuda_model_test {
@@ -86,19 +85,6 @@ struct heads_of_48 : stagecraft::cuda {
   using head_sizes = std::integer_sequence<int, 48>;
 };
 
-/// A layer whose attention has a window, and sinks in the plan's memory.
-struct with_variant : llama {
-  static auto operations(const llama_config& whole) {
-    return llama_decoder(whole, [](const llama_config& c, const weights& w) {
-      const auto variant = [](auto& plan) { return both{sliding_window(50), sinks{plan.constant({3, -2})}}; };
-      return block<in<"hidden">, out<"output">>(
-          rms_norm<"hidden", "normed">(w["norm"], c.rms_norm_eps),
-          linear<"normed", "qkv">(w["qkv"], c.attention.qkv_width()),
-          attention<"qkv", "output", decltype(variant)>(c.attention, variant, 2));
-    });
-  }
-};
-
 TEST_F(Cuda, AModelMayHaveItsOwnHeadSizeAndVariant) {
   const config file = config::from_text(R"({"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 96,
                                             "num_attention_heads": 2, "vocab_size": 301})",
@@ -120,30 +106,13 @@ TEST(Nvtx, IsBehindAnEnvironmentSwitch) {
   unsetenv("STAGECRAFT_NVTX");
 }
 
-struct soft_sign {
-  STAGECRAFT_HOST_DEVICE float operator()(float x) const { return x / (1 + fabsf(x)); }
-};
-
-/// Llama's weights, with a user's functor after the gate.
-struct own_family : llama {
-  static auto operations(const llama_config& whole) {
-    return llama_decoder(whole, [](const llama_config& c, const weights& w) {
-      return block<in<"hidden">, out<"output">>(
-          linear<"hidden", "gate_up">(w["mlp"],
-                                      {{"gate_proj", c.intermediate_size}, {"up_proj", c.intermediate_size}}),
-          pair_wise<"gate_up", "gated">({c.hidden_act}), element_wise<"gated", "bent", soft_sign>(),
-          linear<"bent", "down">(w["mlp.down_proj"], c.hidden_size), add<"down", "hidden", "output">());
-    });
-  }
-};
-
 TEST_F(Cuda, AUsersFunctorIsFusedAndMatchesItsTwin) {
   const lowered_group first =
       inspect<own_family>(config::from_file(folder / "config.json")).decode.at(1).at(0);
   EXPECT_EQ(first.name, "linear+pair_wise+element_wise");
   EXPECT_EQ(first.kernels.size(), 1);
   const std::vector<float> fused = logits(load_folder<own_family>(folder, options));
-  const std::vector<float> twin = logits(load_folder<own_family>(folder, options_for("native")));
+  const std::vector<float> twin = logits(load_folder<own_family, native>(folder));
   EXPECT_LE(rms_difference(fused, twin), 1.5 * expected_floats("llama", "error_float16")[0]);
   options.fuse = false;
   EXPECT_TRUE(logits(load_folder<own_family>(folder, options)) == fused);

@@ -29,7 +29,7 @@ testing::AssertionResult same_bits(std::span<const float> got, std::span<const f
 class Family : public testing::TestWithParam<std::tuple<std::string, std::string>> {
  protected:
   void SetUp() override {
-    if (backend != "native" && !gpu_problem().empty()) GTEST_SKIP() << gpu_problem();
+    if (!problem_with(backend).empty()) GTEST_SKIP() << problem_with(backend);
   }
 
   [[nodiscard]] language_model load_fixture() const { return load_folder(fixture_folder(family), options); }
@@ -42,17 +42,20 @@ class Family : public testing::TestWithParam<std::tuple<std::string, std::string
     for (const int position : expected_ints(family, "positions")) {
       got.insert(got.end(), all.begin() + (position * width), all.begin() + ((position + 1) * width));
     }
-    if (backend == "native") {
+    if (in_fp32) {
       const auto [low, high] = std::ranges::minmax(expected);
       EXPECT_THAT(got, testing::Pointwise(testing::FloatNear(1e-4F * (high - low)), expected));
     } else {
-      EXPECT_LE(rms_difference(got, expected), 1.5 * expected_floats(family, "error_" + backend)[0]);
+      EXPECT_LE(rms_difference(got, expected), 1.5 * expected_floats(family, error_name)[0]);
     }
   }
 
   std::string family = std::get<0>(GetParam());
   std::string backend = std::get<1>(GetParam());
   load_options options = options_for(backend);
+  element_type type = options.type.value_or(element_type::f32);
+  bool in_fp32 = type == element_type::f32;
+  std::string error_name = fmt::format("error_{}", name_of(type));
   std::vector<token_id> ids = expected_ints(family, "token_ids");
 };
 
@@ -67,15 +70,14 @@ TEST_P(Family, ScoresMatchTransformers) {
   const std::vector<float> got = load_fixture().score(ids).logprobs;
   ASSERT_EQ(got.size(), expected.size());
   // A log-probability is a difference of two values, each with a logit's error.
-  EXPECT_LE(rms_difference(got, expected),
-            backend == "native" ? 1e-4 : 3 * expected_floats(family, "error_" + backend)[0]);
+  EXPECT_LE(rms_difference(got, expected), in_fp32 ? 1e-4 : 3 * expected_floats(family, error_name)[0]);
 }
 
 TEST_P(Family, GreedyTextFollowsTheLargestLogits) {
   language_model llm = load_fixture();
   std::vector<token_id> text(ids.begin(), ids.begin() + 20);
   const std::vector<token_id> made = llm.generate(text, {.max_tokens = 300, .ignore_eos = true}).token_ids;
-  if (backend == "native") {
+  if (in_fp32) {
     EXPECT_THAT(std::span(made).first(32), testing::ElementsAreArray(expected_ints(family, "greedy")));
   }
   text.insert(text.end(), made.begin(), made.end());
@@ -140,39 +142,40 @@ raw_tensors scaled_weights(const config& file, std::mt19937& random) {
   return tensors;
 }
 
-class Twins : public testing::TestWithParam<int> {};
+class Twins : public testing::TestWithParam<std::tuple<std::string, int>> {};
 
-TEST_P(Twins, TheGpuAgreesOnRandomShapes) {
-  if (!gpu_problem().empty()) GTEST_SKIP() << gpu_problem();
-  std::mt19937 random(GetParam());
+TEST_P(Twins, AgreeOnRandomShapes) {
+  const std::string backend = std::get<0>(GetParam());
+  if (!problem_with(backend).empty()) GTEST_SKIP() << problem_with(backend);
+  const int seed = std::get<1>(GetParam());
+  std::mt19937 random(seed);
   const auto pick = [&](const std::vector<int>& choices) {
-    return choices[(GetParam() + (random() % 2)) % choices.size()];
+    return choices[(seed + (random() % 2)) % choices.size()];
   };
   const int kv_heads = pick({1, 2, 3});
-  const nlohmann::json settings{
-      {"model_type", GetParam() % 2 == 0 ? "llama" : "qwen3"},
-      {"num_hidden_layers", 1},
-      {"hidden_size", pick({8, 72, 520, 1096, 200})},
-      {"intermediate_size", pick({24, 2504, 136, 6152})},
-      {"vocab_size", pick({17, 4099, 6401, 250})},
-      {"num_attention_heads", kv_heads * std::vector{1, 5, 6, 7, 16, 20}[GetParam() % 6]},
-      {"num_key_value_heads", kv_heads},
-      {"head_dim", std::vector{64, 128, 32, 80, 96, 112, 256}[GetParam() % 7]},
-      {"attention_bias", random() % 2 == 0},
-      {"mlp_bias", random() % 2 == 0},
-      {"tie_word_embeddings", random() % 2 == 0}};
+  const nlohmann::json settings{{"model_type", seed % 2 == 0 ? "llama" : "qwen3"},
+                                {"num_hidden_layers", 1},
+                                {"hidden_size", pick({8, 72, 520, 1096, 200})},
+                                {"intermediate_size", pick({24, 2504, 136, 6152})},
+                                {"vocab_size", pick({17, 4099, 6401, 250})},
+                                {"num_attention_heads", kv_heads * std::vector{1, 5, 6, 7, 16, 20}[seed % 6]},
+                                {"num_key_value_heads", kv_heads},
+                                {"head_dim", std::vector{64, 128, 32, 80, 96, 112, 256}[seed % 7]},
+                                {"attention_bias", random() % 2 == 0},
+                                {"mlp_bias", random() % 2 == 0},
+                                {"tie_word_embeddings", random() % 2 == 0}};
   SCOPED_TRACE(settings.dump());
   const config file = config::from_text(settings.dump(), "test");
   const temporary_folder folder;
   write_safetensors(folder / "model.safetensors", scaled_weights(file, random));
   const safetensors_checkpoint source(folder.path());
   language_model twin = load_weights(file, source, options_for("native"));
-  language_model gpu = load_weights(file, source, options_for("float16"));
+  language_model tuned = load_weights(file, source, options_for(backend));
 
   const int width = twin.info().vocab_size;
   std::vector<token_id> ids(pick({65, 257, 513, 255, 1100}));
   for (token_id& id : ids) id = static_cast<token_id>(random() % width);
-  const std::vector<float> prefill = gpu.logits(ids);
+  const std::vector<float> prefill = tuned.logits(ids);
   const std::vector<float> expected = twin.logits(ids);
   // Logits are about 1, and about a dozen values in a row are rounded to 11 bits.
   for (std::size_t row = 0; row < ids.size(); ++row) {
@@ -182,12 +185,13 @@ TEST_P(Twins, TheGpuAgreesOnRandomShapes) {
         << row;
   }
   for (const auto& got :
-       stepwise_logits(*std::move(gpu).take_model(), std::vector(pick({1, 8, 5, 11}), ids), [] { return 1; })) {
+       stepwise_logits(*std::move(tuned).take_model(), std::vector(pick({1, 8, 5, 11}), ids), [] { return 1; })) {
     EXPECT_TRUE(same_bits(got, prefill, width));
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Seeds, Twins, testing::Range(0, 12));
+INSTANTIATE_TEST_SUITE_P(Gpu, Twins, testing::Combine(testing::Values("float16"), testing::Range(0, 12)));
+INSTANTIATE_TEST_SUITE_P(Cpu, Twins, testing::Combine(testing::Values("cpu_float16"), testing::Range(0, 4)));
 
 std::vector<std::string> kernels_of(const lowered_stage& stage) {
   std::vector<std::string> all;

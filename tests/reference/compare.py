@@ -3,8 +3,8 @@
 compare.py text MODEL BACKEND...   greedy text for ten prompts, and the logits of one of them
 compare.py shapes BACKEND...       the logits of random weights at real shapes
 
-A BACKEND is native, or the GPU in bfloat16 or float16. It needs torch, transformers and a test build, whose
-programs it looks for in $STAGECRAFT_BIN or build/bin.
+A BACKEND is native, the GPU in bfloat16 or float16, or the CPU as in cpu_float32 or avx2_bfloat16. It needs
+torch, transformers and a test build, whose programs it looks for in $STAGECRAFT_BIN or build/bin.
 """
 
 import json
@@ -43,6 +43,18 @@ def stagecraft(*arguments):
     ).stdout
 
 
+def type_of(backend: str) -> str:
+    return "float32" if backend == "native" else backend.rpartition("_")[2]
+
+
+def flags_of(backend: str) -> list[str]:
+    if backend == "native":
+        return ["--backend", "native"]
+    where = backend.rpartition("_")[0]
+    forced = [] if where in ("", "cpu") else ["--instructions", where]
+    return ["--backend", "cpu" if where else "cuda", "--dtype", type_of(backend), *forced]
+
+
 def reference(folder, dtype):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(DEVICE).eval()
 
@@ -61,11 +73,11 @@ def check_logits(label, folder, ids, exact, backend):
         command = [BIN / "dump_logits", folder, backend, file.name]
         subprocess.run(command, input=" ".join(map(str, ids)), text=True, check=True)
         ours = np.fromfile(file.name, dtype=np.float32).reshape(2, *exact.shape)
-    if backend == "native":
+    if type_of(backend) == "float32":
         errors, limit = [float(np.abs(part - exact).max()) for part in ours], 1e-4 * float(np.ptp(exact))
         largest, measure = limit, "largest error; 1e-4 of the range is"
     else:
-        theirs = logits_of(reference(folder, getattr(torch, backend)), ids) - exact
+        theirs = logits_of(reference(folder, getattr(torch, type_of(backend))), ids) - exact
         errors, limit = [rms(part - exact) for part in ours], 1.5 * rms(theirs)
         largest, measure = float(np.abs(theirs).max()), "rms error; 1.5 times transformers' is"
     same = np.array_equal(*ours)
@@ -76,7 +88,7 @@ def check_logits(label, folder, ids, exact, backend):
 
 
 def greedy(folder, backend):
-    flags = ["--backend", "native"] if backend == "native" else ["--backend", "cuda", "--dtype", backend]
+    flags = flags_of(backend)
     with tempfile.NamedTemporaryFile("w") as file:
         file.writelines(json.dumps({"prompt": prompt}) + "\n" for prompt in PROMPTS)
         file.flush()
@@ -109,7 +121,7 @@ def text(name, *backends):
             within &= result["prompt_token_ids"] == prompt
             rows = logits_of(model, prompt + result["token_ids"])[len(prompt) - 1 : -1]
             gap = max(gap, float((rows.max(-1) - rows[range(NEW_TOKENS), result["token_ids"]]).max()))
-        within &= equal == len(PROMPTS) if backend == "native" else gap <= noise
+        within &= equal == len(PROMPTS) if type_of(backend) == "float32" else gap <= noise
         print(
             f"  {equal} of {len(PROMPTS)} texts equal fp32's; the worst token is {gap:.3f} below fp32's best",
             end="",

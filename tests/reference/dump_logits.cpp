@@ -1,5 +1,5 @@
 // Writes raw fp32 logits for compare.py: those of a prefill of the ids on stdin, then those of decoding them
-// one by one. Usage: dump_logits FOLDER native|bfloat16|float16 OUTPUT
+// one by one. Usage: dump_logits FOLDER BACKEND OUTPUT
 #include <exception>
 #include <iostream>
 #include <iterator>
@@ -11,7 +11,7 @@
 
 int main(int argc, char** argv) try {
   using namespace stagecraft;
-  require(argc == 4, "usage: dump_logits FOLDER native|bfloat16|float16 OUTPUT");
+  require(argc == 4, "usage: dump_logits FOLDER BACKEND OUTPUT");
   load_options options = test::options_for(argv[2]);
   options.load_tokenizer = false;
   language_model llm = load_folder(argv[1], options);

@@ -71,7 +71,7 @@ class scripted_model : public model {
     }
     for (int output = 0; output < batch.outputs; ++output) {
       native_kernels::sample_output({{logits_.data(), scripted_vocabulary}, nullptr, scratch_.data()}, batch, output,
-                                    [](auto logits, auto request) { return native_kernels::draw(logits, request); });
+                                    [](auto logits) { return native_kernels::logit_row{logits}; });
     }
   }
 

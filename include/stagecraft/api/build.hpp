@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "stagecraft/api/family.hpp"
-#include "stagecraft/engine/native_model.hpp"
+#include "stagecraft/engine/host_model.hpp"
 #include "stagecraft/kernels/common/gpu_layout.hpp"
 #ifdef __CUDACC__
 #include "stagecraft/engine/cuda_model.cuh"

@@ -43,6 +43,7 @@ struct backend_entry {
 /// One family, with its types erased. A back end that was not built has null functions.
 struct family_entry {
   std::string_view model_type;
+  backend_entry twin;
   backend_entry host;
   backend_entry gpu;
 };
@@ -57,24 +58,28 @@ inline constexpr bool compiles_cuda = true;
 inline constexpr bool compiles_cuda = false;
 #endif
 
-/// A tag derived from `cuda` is compiled as itself, since it may name other head sizes.
+/// A derived tag is compiled as itself, since it may have kernels of its own or name other head sizes.
 template <class Family, class Backend, class... Wanted>
 struct tag_for : std::type_identity<Backend> {};
-template <class Family, class First, class... Rest>
+template <class Family, class Backend, class First, class... Rest>
   requires(!is_prebuilt<Family, dry_run>)
-struct tag_for<Family, cuda, First, Rest...>
-    : std::conditional_t<std::derived_from<First, cuda>, std::type_identity<First>,
-                         tag_for<Family, cuda, Rest...>> {};
+struct tag_for<Family, Backend, First, Rest...>
+    : std::conditional_t<std::derived_from<First, Backend>, std::type_identity<First>,
+                         tag_for<Family, Backend, Rest...>> {};
 
 /// The family on `Backend`, if that is among `Wanted` (or none is named) and this file can have it.
+/// `native` is compiled only when it is named.
 template <class Family, class Backend, class... Wanted>
 constexpr detail::backend_entry entry_for() {
   constexpr bool named = (std::derived_from<Wanted, Backend> || ...);
-  constexpr bool possible = is_prebuilt<Family, dry_run> ? is_prebuilt<Family, Backend>
-                                                         : std::is_same_v<Backend, native> || compiles_cuda;
+  constexpr bool compiles =
+      std::is_same_v<Backend, cuda> ? compiles_cuda : requires { sizeof(typename Backend::runtime); };
+  constexpr bool possible = is_prebuilt<Family, dry_run> ? is_prebuilt<Family, Backend> : compiles;
+  constexpr bool by_default = is_prebuilt<Family, dry_run> || !std::is_same_v<Backend, native>;
   static_assert(possible || !named,
-                "stagecraft: that back end is not built; cuda needs nvcc, or a catalogue that has it");
-  if constexpr (possible && (named || sizeof...(Wanted) == 0)) {
+                "stagecraft: that back end is not built; cuda needs nvcc, and native needs "
+                "kernels/native/runtime.hpp, unless a catalogue has them");
+  if constexpr (possible && (named || (sizeof...(Wanted) == 0 && by_default))) {
     using builder = family_builder<Family, typename tag_for<Family, Backend, Wanted...>::type>;
     return {&builder::problem, &builder::build};
   } else {
@@ -90,7 +95,7 @@ struct as_family_list<family_list<Families...>> : std::type_identity<family_list
 template <class... Wanted, class... Families>
 std::vector<detail::family_entry> entries_for(family_list<Families...> /*families*/) {
   return {{family_reader<Families>::model_type(), entry_for<Families, native, Wanted...>(),
-           entry_for<Families, cuda, Wanted...>()}...};
+           entry_for<Families, cpu, Wanted...>(), entry_for<Families, cuda, Wanted...>()}...};
 }
 
 }  // namespace STAGECRAFT_BUILD_NAMESPACE

@@ -43,17 +43,19 @@ inline family_entry find_family(const config& file, const std::vector<family_ent
 inline std::unique_ptr<model> build_model(const family_entry& family, const config& file,
                                           const tensor_source& source, const load_options& options) {
   const bool automatic = options.backend == backend_choice::automatic;
+  const bool on_twin = options.backend == backend_choice::native ||
+                       (automatic && family.host.build == nullptr && !options.type);
+  const backend_entry& host = on_twin ? family.twin : family.host;
   if (automatic || options.backend == backend_choice::cuda) {
     const std::string problem =
         family.gpu.build != nullptr ? family.gpu.problem(options) : "the cuda back end is not in this build";
     if (problem.empty()) return family.gpu.build(file, source, options);
-    require(automatic && family.host.build != nullptr && options.device == 0 && !options.type &&
-                options.stream == nullptr,
-            "{}", problem);
+    require(automatic && host.build != nullptr && options.device == 0 && options.stream == nullptr, "{}",
+            problem);
     if (family.gpu.build != nullptr) options.events.warn(problem + "; running on the CPU");
   }
-  if (family.host.build == nullptr) fail("the native back end is not in this build");
-  return family.host.build(file, source, options);
+  if (host.build == nullptr) fail("the {} back end is not in this build", on_twin ? native::name : cpu::name);
+  return host.build(file, source, options);
 }
 
 /// Merges any adapter, builds the model, and warns of the tensors that it did not read.

@@ -47,11 +47,11 @@ class weight_loader {
   }
 
   /// Each thread calls `make_sink()`, and then for each piece reads into `sink.buffer()`, which holds
-  /// `piece_bytes`, and calls `sink.store(piece)`.
+  /// `piece_bytes`, and calls `sink.store(piece)`. A piece has up to `usual_bytes`, unless one row has more.
   void load(const std::vector<std::pair<weight_request, weight_view>>& wanted, int threads,
-            const observer& events, const auto& make_sink) const {
+            const observer& events, const auto& make_sink, std::size_t usual_bytes = piece_bytes) const {
     std::vector<job> jobs;
-    for (const auto& [request, target] : wanted) cut(request, target, jobs);
+    for (const auto& [request, target] : wanted) cut(request, target, usual_bytes, jobs);
     std::uint64_t total_bytes = 0;
     for (const job& next : jobs) total_bytes += next.bytes;
 
@@ -87,7 +87,8 @@ class weight_loader {
     weight_piece piece;
   };
 
-  void cut(const weight_request& request, const weight_view& target, std::vector<job>& jobs) const {
+  void cut(const weight_request& request, const weight_view& target, std::size_t usual_bytes,
+           std::vector<job>& jobs) const {
     int first_row = 0;
     for (const weight_part& part : request.parts) {
       const std::string name = names_.find(source_, part.name);
@@ -97,7 +98,7 @@ class weight_loader {
       const std::size_t line_bytes = line_length * size_of(type);
       require(line_bytes <= piece_bytes, "tensor {} has rows of {} bytes; the limit is {}", name, line_bytes,
               piece_bytes);
-      const int piece_lines = static_cast<int>(piece_bytes / line_bytes);
+      const int piece_lines = std::max(1, static_cast<int>(usual_bytes / line_bytes));
       for (int line = 0; line < lines; line += piece_lines) {
         const int count = std::min(piece_lines, lines - line);
         jobs.push_back({name,

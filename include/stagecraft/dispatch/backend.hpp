@@ -7,7 +7,12 @@ namespace stagecraft {
 
 namespace native_kernels {
 struct step;
-}
+class runtime;
+}  // namespace native_kernels
+namespace cpu_kernels {
+struct step;
+class runtime;
+}  // namespace cpu_kernels
 namespace cuda_kernels {
 struct step;
 }
@@ -15,16 +20,20 @@ struct step;
 // A back end is a tag. Its kernel for a call is the overload `kernel_for(tag, call)`, which runs at load and
 // returns a function of the call and the tag's `step`. A tag derives from the one that it falls back to.
 
-/// The plain fp32 twins, one kernel to an operation.
+/// The plain fp32 twins, one kernel to an operation. Include kernels/native/runtime.hpp to compile them.
 struct native {
   using step = native_kernels::step;
+  using runtime = native_kernels::runtime;
   static constexpr std::string_view name = "native";
   static constexpr bool fuses = false;
 };
 
-/// The processor. It has no kernels of its own, so it runs the native ones.
-struct cpu : native {
+/// The processor, with vector instructions chosen at load.
+struct cpu {
+  using step = cpu_kernels::step;
+  using runtime = cpu_kernels::runtime;
   static constexpr std::string_view name = "cpu";
+  static constexpr bool fuses = true;
 };
 
 struct cuda {

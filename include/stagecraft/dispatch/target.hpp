@@ -10,6 +10,7 @@ struct target {
   element_type type = element_type::f32;  ///< Of weights, activations and the cache.
   int tile_rows = 1;                      ///< A matrix is padded to whole tiles.
   int tile_columns = 1;
+  int head_multiple = 1;  ///< A head in the cache is padded to a multiple of this.
   bool fuse = false;
   int few_tokens = 0;         ///< Up to this many tokens, a linear streams its weights once.
   int widest_fused_norm = 0;  ///< The widest norm that such a linear has room for.

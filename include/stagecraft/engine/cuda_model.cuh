@@ -186,16 +186,7 @@ class cuda_model final : public model {
                          const load_options& options) {
     target device = gpu_layout::describe(options.type.value_or(element_type::bf16), cuda_kernels::launcher(nullptr).shared_bytes());
     device.fuse = options.fuse;
-    if (!options.type) {
-      const weight_loader loader(source, definition.names);
-      const lowered_model<Backend> trial(definition, device, options,
-                                         std::numeric_limits<std::size_t>::max());
-      for (const auto& [request, view] : trial.memory().weights_to_load()) {
-        if (request.layout == weight_layout::vector) continue;
-        device.type = gpu_layout::type_for(loader.stored_type(request.parts.front().name));
-        break;
-      }
-    }
+    if (!options.type) device.type = gpu_layout::type_for(stored_type(definition, source, device, options));
     return device;
   }
 

@@ -10,6 +10,7 @@
 #include "stagecraft/core/element_type.hpp"
 #include "stagecraft/core/observer.hpp"
 #include "stagecraft/core/profiler.hpp"
+#include "stagecraft/dispatch/instruction_set.hpp"
 
 namespace stagecraft {
 
@@ -26,7 +27,8 @@ struct engine_options {
 /// How a model is loaded. A size of 0 leaves it to the library.
 struct load_options {
   backend_choice backend = backend_choice::automatic;  ///< The GPU if one is built and usable.
-  std::optional<element_type> type = {};  ///< On the GPU. By default the checkpoint's, and bf16 for fp32.
+  /// By default the checkpoint's, but the GPU runs fp32 in bf16, and `native` runs everything in fp32.
+  std::optional<element_type> type = {};
 
   int max_context = 0;  ///< Prompt and output together. By default the model's, or what the cache holds.
   /// By default one whole context or 512 tokens for each sequence, within half of the free memory. With a
@@ -39,6 +41,7 @@ struct load_options {
   void* stream = nullptr;  ///< A `cudaStream_t` that outlives the model. By default it makes its own.
   allocator memory = {};   ///< Of the back end's memory.
   int threads = 0;         ///< By default one for each processor that the caller may use.
+  std::optional<instruction_set> instructions = {};  ///< Of `cpu`. By default the processor's best.
 
   bool eager = false;  ///< Launch kernels one by one, not as CUDA graphs.
   bool fuse = true;    ///< Turning it off changes the speed, and no bit of any result.

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -201,5 +202,17 @@ class lowered_model {
   std::array<plan<Backend>, regime::count> plans_;
   model_info info_;
 };
+
+/// The type in which a checkpoint holds the model's matrices. Any valid `device` will do.
+template <class Backend>
+element_type stored_type(const model_definition<Backend>& definition, const tensor_source& source,
+                         const target& device, const load_options& options) {
+  const lowered_model<Backend> trial(definition, device, options, std::numeric_limits<std::size_t>::max());
+  for (const auto& [request, view] : trial.memory().weights_to_load()) {
+    if (request.layout != weight_layout::vector)
+      return weight_loader(source, definition.names).stored_type(request.parts.front().name);
+  }
+  return device.type;
+}
 
 }  // namespace stagecraft

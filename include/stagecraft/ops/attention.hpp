@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "stagecraft/kernels/common/gpu_layout.hpp"
-#include "stagecraft/kernels/native/attention.hpp"
+#include "stagecraft/kernels/cpu/attention.hpp"
 #include "stagecraft/ops/head_wise.hpp"
 #ifdef __CUDACC__
 #include "stagecraft/kernels/cuda/attention.cuh"
@@ -27,7 +27,8 @@ class attention : public tensor_op<"attention", role::attention, Out, In> {
   heads_call describe(auto& plan, const tensor& input) const {
     heads_call call{.input = input};
     detail::agree_on_heads("attention", call, shape_);
-    call.cache = plan.cache(shape_);
+    call.cache =
+        plan.cache({shape_.heads, shape_.kv_heads, round_up(shape_.head_size, plan.device().head_multiple)});
     return call;
   }
 
@@ -36,13 +37,16 @@ class attention : public tensor_op<"attention", role::attention, Out, In> {
     const tensor output = plan.allocate(shape_.query_width(), row_kind::tokens, heads.input.type);
     attention_call<decltype(variant_for(plan))> call{heads.input,       shape_, heads.cache, output,
                                                      variant_for(plan), scale_};
-    if constexpr (Plan::backend::fuses) {
+    constexpr bool on_gpu = Plan::backend::name == cuda::name;
+    if constexpr (on_gpu) {
       call.partials = static_cast<float*>(
           plan.scratch(gpu_layout::attention_partials(shape_, plan.limits()) * sizeof(float)));
       call.counters = static_cast<unsigned*>(
           plan.zeros(gpu_layout::attention_counters(shape_, plan.limits()) * sizeof(unsigned)));
+    }
+    if constexpr (Plan::backend::fuses) {
       // With one new token in each sequence, no query needs a key that another block appends.
-      if (plan.device().fuse && plan.kind().one_token_each) {
+      if (plan.device().fuse && (plan.kind().one_token_each || !on_gpu)) {
         plan.launch(decode_attention_call<decltype(call.variant)>{call, heads.transform});
         return output;
       }

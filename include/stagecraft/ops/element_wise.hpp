@@ -1,7 +1,7 @@
 #pragma once
 
 #include "stagecraft/dispatch/model_op.hpp"
-#include "stagecraft/kernels/native/map.hpp"
+#include "stagecraft/kernels/cpu/map.hpp"
 #ifdef __CUDACC__
 #include "stagecraft/kernels/cuda/map.cuh"
 #endif

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "stagecraft/dispatch/model_op.hpp"
-#include "stagecraft/kernels/native/rows.hpp"
+#include "stagecraft/kernels/cpu/rows.hpp"
 #ifdef __CUDACC__
 #include "stagecraft/kernels/cuda/rows.cuh"
 #endif

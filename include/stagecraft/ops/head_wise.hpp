@@ -3,7 +3,7 @@
 #include <string_view>
 
 #include "stagecraft/dispatch/model_op.hpp"
-#include "stagecraft/kernels/native/heads.hpp"
+#include "stagecraft/kernels/cpu/heads.hpp"
 #ifdef __CUDACC__
 #include "stagecraft/kernels/cuda/heads.cuh"
 #endif

@@ -5,8 +5,7 @@
 #include <vector>
 
 #include "stagecraft/dispatch/model_op.hpp"
-#include "stagecraft/kernels/native/linear.hpp"
-#include "stagecraft/kernels/native/norm.hpp"
+#include "stagecraft/kernels/cpu/linear.hpp"
 #ifdef __CUDACC__
 #include "stagecraft/kernels/cuda/linear.cuh"
 #endif

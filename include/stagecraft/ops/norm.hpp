@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "stagecraft/dispatch/model_op.hpp"
-#include "stagecraft/kernels/native/norm.hpp"
+#include "stagecraft/kernels/cpu/norm.hpp"
 #ifdef __CUDACC__
 #include "stagecraft/kernels/cuda/norm.cuh"
 #endif

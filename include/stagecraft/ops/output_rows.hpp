@@ -1,7 +1,7 @@
 #pragma once
 
 #include "stagecraft/dispatch/model_op.hpp"
-#include "stagecraft/kernels/native/rows.hpp"
+#include "stagecraft/kernels/cpu/rows.hpp"
 #ifdef __CUDACC__
 #include "stagecraft/kernels/cuda/rows.cuh"
 #endif

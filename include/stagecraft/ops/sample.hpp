@@ -1,7 +1,7 @@
 #pragma once
 
 #include "stagecraft/dispatch/model_op.hpp"
-#include "stagecraft/kernels/native/sample.hpp"
+#include "stagecraft/kernels/cpu/sample.hpp"
 #ifdef __CUDACC__
 #include "stagecraft/kernels/cuda/sample.cuh"
 #endif

@@ -53,8 +53,8 @@ struct attention_call {
   }
 };
 
-/// A `heads_call` and an `attention_call` in one, for one new token in each sequence. `input` has the
-/// untransformed queries, keys and values.
+/// A `heads_call` and an `attention_call` in one, for one new token in each sequence or, on `cpu`, for any
+/// batch. `input` has the untransformed queries, keys and values.
 template <class Variant = causal>
 struct decode_attention_call : attention_call<Variant> {
   static constexpr std::string_view kernel_name = "decode_attention";

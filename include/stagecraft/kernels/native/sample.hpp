@@ -11,9 +11,7 @@ inline auto kernel_for(native /*backend*/, const sample_call& /*call*/) {
   return [](const sample_call& call, const native::step& step) {
     step.parallel_for(step.batch.outputs, [&](int output) {
       native_kernels::sample_output(call, step.batch, output,
-                                    [](std::span<const float> logits, const sampling_request& request) {
-                                      return native_kernels::draw(logits, request);
-                                    });
+                                    [](std::span<const float> logits) { return native_kernels::logit_row{logits}; });
     });
   };
 }

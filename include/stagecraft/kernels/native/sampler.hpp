@@ -50,26 +50,45 @@ inline token_mass::units mass_from(std::span<const float> logits, ranked_token::
   return sum;
 }
 
-inline token_id draw(std::span<const float> logits, const sampling_request& request, int sample = 0) {
+/// What a draw asks of a row. The `cpu` back end has a faster form.
+struct logit_row {
+  std::span<const float> logits;
+
+  [[nodiscard]] float largest() const { return largest_of(logits); }
+  [[nodiscard]] float kth_largest(int k) const { return native_kernels::kth_largest(logits, k); }
+  [[nodiscard]] token_id best_from(ranked_token::bits floor, const noisy_score& score) const {
+    return native_kernels::best_from(logits, floor, score);
+  }
+  [[nodiscard]] token_mass::units mass_from(ranked_token::bits floor, const token_mass& mass) const {
+    return native_kernels::mass_from(logits, floor, mass);
+  }
+};
+
+token_id draw_from(const auto& row, const sampling_request& request, int sample = 0) {
+  const std::span<const float> logits = row.logits;
   const sampling_settings& settings = request.settings;
   const noisy_score score = request.score(sample);
-  if (!settings.has_filters()) return best_from(logits, 0, score);
-  const float largest = largest_of(logits);
-  if (!std::isfinite(largest)) return best_from(logits, 0, score);
+  if (!settings.has_filters()) return row.best_from(0, score);
+  const float largest = row.largest();
+  if (!std::isfinite(largest)) return row.best_from(0, score);
 
   const token_mass mass(largest, settings.temperature);
   const bool has_top_k = settings.top_k > 0 && settings.top_k < std::ssize(logits);
-  const auto top_k_floor = has_top_k ? ranked_token::least_with(kth_largest(logits, settings.top_k)) : 0;
+  const auto top_k_floor = has_top_k ? ranked_token::least_with(row.kth_largest(settings.top_k)) : 0;
   const auto floor = std::max(top_k_floor, ranked_token::least_with(mass.logit_at(settings.min_p)));
-  token_id token = best_from(logits, floor, score);
+  token_id token = row.best_from(floor, score);
   if (settings.top_p >= 1) return token;
-  const auto nucleus = token_mass::nucleus(settings.top_p, mass_from(logits, top_k_floor, mass));
+  const auto nucleus = token_mass::nucleus(settings.top_p, row.mass_from(top_k_floor, mass));
   while (token != no_token) {
     const ranked_token::bits above = ranked_token::make(logits[token], token) + 1;
-    if (mass_from(logits, above, mass) < nucleus) break;
-    token = best_from(logits, above, score);
+    if (row.mass_from(above, mass) < nucleus) break;
+    token = row.best_from(above, score);
   }
   return token;
+}
+
+inline token_id draw(std::span<const float> logits, const sampling_request& request, int sample = 0) {
+  return draw_from(logit_row{logits}, request, sample);
 }
 
 inline void apply_rules(const logit_rules& rules, std::span<float> logits) {
@@ -91,8 +110,10 @@ inline void apply_rules(const logit_rules& rules, std::span<float> logits) {
 /// Gives the log-probabilities of one row's tokens.
 class log_softmax {
  public:
-  explicit log_softmax(std::span<const float> logits)
-      : logits_(logits), largest_(largest_of(logits)), total_(largest_ > -INFINITY ? mass_from(logits, 0, mass_) : 0) {}
+  explicit log_softmax(std::span<const float> logits) : log_softmax(logit_row{logits}) {}
+  explicit log_softmax(const auto& row)
+    requires requires { row.logits; }
+      : logits_(row.logits), largest_(row.largest()), total_(largest_ > -INFINITY ? row.mass_from(0, mass_) : 0) {}
 
   token_logprob operator()(token_id token) const {
     if (!(largest_ > -INFINITY) || token == no_token) return {};
@@ -157,8 +178,8 @@ void sample_tokens(const sampling_call<T>& call, Processor&& processor = {}) {
   }
 }
 
-/// One output of a model's `sample` op. `choose(logits, request)` does what `draw` does.
-void sample_output(const sample_call& call, const batch_view& batch, int output, const auto& choose) {
+/// One output of a model's `sample` op. `make_row(logits)` gives a `logit_row` or its like.
+void sample_output(const sample_call& call, const batch_view& batch, int output, const auto& make_row) {
   const output_request& request = batch.requests[output];
   const int position = batch.positions[request.token];
   const std::size_t vocabulary = call.logits.width;
@@ -175,10 +196,10 @@ void sample_output(const sample_call& call, const batch_view& batch, int output,
     apply_rules(rules, adjusted);
     logits = adjusted;
   }
-  const token_id token = choose(logits, sampling_request{request.sampling, position});
+  const token_id token = draw_from(make_row(logits), {request.sampling, position});
   batch.publish(output, token);
   if (request.logprobs < 0) return;
-  const log_softmax describe(raw);
+  const log_softmax describe(make_row(raw));
   batch.results[output].logprob = describe(request.target == no_token ? token : request.target).logprob;
   describe.list_best({batch.top + (std::ptrdiff_t{output} * most_top_logprobs), static_cast<std::size_t>(request.logprobs)});
 }
