@@ -1,12 +1,12 @@
 """The engine's rows of the GPU report: batches, prefill, many requests, and load."""
 
 import subprocess
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch_peers
+from program import PROGRAM, stagecraft
 
 SHAPES = ["qwen3-0.6b", "llama-3.2-1b", "llama-3.1-8b"]
 # Batch, the context that the steps average, new tokens, and each shape's target as a multiple of the peer.
@@ -16,10 +16,8 @@ THROUGHPUT_TARGETS = [120_000, 130_000, 31_400]
 # llama.cpp's CUDA back end on an H100, for the same 256 requests. It was recorded, not run here.
 LLAMA_CPP_THROUGHPUT = [27_884, 31_266, 15_698]
 
-Program = Callable[..., dict[str, Any]]
 
-
-def shape_rows(wanted: str, index: int, stagecraft: Program) -> Iterator[str]:
+def shape_rows(wanted: str, index: int) -> Iterator[str]:
     shape = SHAPES[index]
 
     def ours(batch: int, prompt_tokens: int, max_tokens: int) -> dict[str, Any]:
@@ -45,10 +43,10 @@ def shape_rows(wanted: str, index: int, stagecraft: Program) -> Iterator[str]:
         yield f"{name:<22} {rate:.0f} tokens/s  target {THROUGHPUT_TARGETS[index]}; {recorded}"
 
 
-def engine_rows(wanted: str, programs: Path, stagecraft: Program) -> Iterator[str]:
+def engine_rows(wanted: str) -> Iterator[str]:
     for index in range(len(SHAPES)):
-        yield from shape_rows(wanted, index, stagecraft)
+        yield from shape_rows(wanted, index)
     for part in ("steps", "busy", "scheduling", "overload"):
         if wanted in f"load {part}":
-            command = [str(programs / "benchmark_engine"), part, "llama-3.2-1b"]
+            command = [str(PROGRAM.parent / "benchmark_engine"), part, "llama-3.2-1b"]
             yield subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.rstrip()

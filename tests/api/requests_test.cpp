@@ -73,7 +73,7 @@ TEST_F(Stops, StoppingComesBeforeLengthAndAfterMinTokens) {
 class Requests : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
-    if (GetParam() != "native" && !gpu_problem().empty()) GTEST_SKIP() << gpu_problem();
+    if (const std::string problem = problem_with(GetParam()); !problem.empty()) GTEST_SKIP() << problem;
   }
   [[nodiscard]] language_model load() const { return load_folder(fixture_folder("llama"), options); }
   [[nodiscard]] ids start_of_text(int length) const { return {text.begin(), text.begin() + length}; }
@@ -203,7 +203,7 @@ TEST_P(Requests, ASoakLosesNothing) {
   soak(llm, alone, 70).run(llm.info().backend == "cuda" ? 10000 : 200);
 }
 
-INSTANTIATE_TEST_SUITE_P(On, Requests, testing::Values("native", "float16"),
+INSTANTIATE_TEST_SUITE_P(On, Requests, testing::Values("native", "cpu_float16", "float16"),
                          [](const auto& test) { return test.param; });
 
 }  // namespace requests_test

@@ -4,7 +4,6 @@
 #include <cstddef>
 #include <cstring>
 #include <memory>
-#include <new>
 #include <span>
 #include <string>
 #include <utility>
@@ -13,17 +12,18 @@
 #include "stagecraft/engine/lowered_model.hpp"
 #include "stagecraft/engine/packed_batch.hpp"
 #include "stagecraft/engine/tracer.hpp"
-#include "stagecraft/kernels/native/step.hpp"
-#include "stagecraft/kernels/native/store_weights.hpp"
+#include "stagecraft/kernels/cpu/runtime.hpp"
 
 namespace stagecraft {
 
-/// Runs a model's plans on the host, in fp32. A step is done by the time `submit` returns.
-class native_model final : public model {
+/// Runs a model's plans on the host, for `native` or `cpu`. A step is done by the time `submit` returns.
+template <class Backend>
+class host_model final : public model {
  public:
-  native_model(const model_definition<native>& definition, const tensor_source& source,
-               const load_options& options)
+  host_model(const model_definition<Backend>& definition, const tensor_source& source,
+             const load_options& options)
       : lowered_(lower(definition, source, options)),
+        runtime_(info().type, thread_count(options), options.instructions),
         ranges_(options.ranges),
         block_(batch_packer::most_bytes(info().limits, info().vocab_size)),
         sampled_(info().limits.outputs),
@@ -31,26 +31,29 @@ class native_model final : public model {
         top_(results_.size() * most_top_logprobs) {
     const weight_loader loader(source, definition.names);
     lowered_.check(loader);
-    memory_ = allocate(options.memory.allocate ? options.memory : heap(), info().memory.block_bytes());
-    std::memset(memory_.get(), 0, info().memory.weight_bytes);
+    const memory_need& need = info().memory;
+    memory_ = options.memory.allocate ? allocate(options.memory, need.block_bytes())
+                                      : map_zeros(need.block_bytes(), need.weight_bytes + need.arena_bytes);
+    if (options.memory.allocate) std::memset(memory_.get(), 0, need.weight_bytes);
     lowered_.place(memory_.get());
     lowered_.memory().store_constants([](void* address, const std::vector<float>& table) {
       std::ranges::copy(table, static_cast<float*>(address));
     });
-    loader.load(lowered_.memory().weights_to_load(), thread_count(options), options.events,
-                [] { return sink{}; });
-    if (thread_count(options) > 1) helpers_ = std::make_unique<Eigen::ThreadPool>(thread_count(options) - 1);
+    loader.load(
+        lowered_.memory().weights_to_load(), thread_count(options), options.events,
+        [this] { return sink{runtime_}; }, cached_piece_bytes);
   }
 
-  static lowered_model<native> lower(const model_definition<native>& definition,
-                                     const tensor_source& /*source*/, const load_options& options) {
+  static lowered_model<Backend> lower(const model_definition<Backend>& definition,
+                                      const tensor_source& source, const load_options& options) {
     const auto other_bytes = [vocabulary = definition.vocab_size, threads = thread_count(options)](
                                  const batch_limits& limits, std::size_t weight_bytes,
                                  std::size_t /*launches*/) {
       return batch_packer::most_bytes(limits, vocabulary) +
-             (weight_loader::piece_bytes * weight_loader::threads_for(weight_bytes, threads));
+             (weight_loader::piece_bytes * weight_loader::threads_for(weight_bytes, threads)) +
+             runtime::scratch_bytes(threads);
     };
-    return {definition, target{}, options, available_host_bytes(), other_bytes};
+    return {definition, describe(definition, source, options), options, available_host_bytes(), other_bytes};
   }
 
   [[nodiscard]] const model_info& info() const override { return lowered_.info(); }
@@ -87,7 +90,7 @@ class native_model final : public model {
 
   std::vector<tapped_key> trace(const chunk& part, std::span<const tap> taps) override {
     require(!pending_, "trace: a step is queued");
-    std::vector<tapped_key> keys = trace_chunk<native>(
+    std::vector<tapped_key> keys = trace_chunk<Backend>(
         lowered_, part, taps, [&](const chunk& piece) { return begin({&piece, 1}); },
         [](void* target, const void* source, std::size_t bytes) { std::memcpy(target, source, bytes); });
     shape_ = {};
@@ -95,7 +98,9 @@ class native_model final : public model {
   }
 
  private:
-  native::step begin(std::span<const chunk> chunks) {
+  using runtime = typename Backend::runtime;
+
+  typename Backend::step begin(std::span<const chunk> chunks) {
     shape_ = packer_.measure(chunks, info());
     packer_.pack(chunks, shape_, info(), block_.data(), block_.data());
     batch_view batch = batch_packer::view(shape_, block_.data());
@@ -106,27 +111,32 @@ class native_model final : public model {
     batch.top = top_.data();
     const int* cells = batch_packer::cells(shape_, block_.data());
     for (int token = 0; token < batch.tokens; ++token) lowered_.history()[cells[token]] = batch.id(token);
-    return {batch, helpers_.get()};
+    return runtime_.begin(batch);
   }
+
+  /// Small enough to be packed from the cache that it was read into.
+  static constexpr std::size_t cached_piece_bytes = std::size_t{512} << 10U;
 
   struct sink {
-    std::vector<std::byte> bytes = std::vector<std::byte>(weight_loader::piece_bytes);
+    const runtime& target;
+    std::unique_ptr<std::byte[]> bytes =
+        std::make_unique_for_overwrite<std::byte[]>(weight_loader::piece_bytes);
 
-    std::byte* buffer() { return bytes.data(); }
-    void store(const weight_piece& piece) const { native_kernels::store_piece(piece, bytes.data()); }
+    [[nodiscard]] std::byte* buffer() const { return bytes.get(); }
+    void store(const weight_piece& piece) const { target.store(piece, bytes.get()); }
   };
 
-  static allocator heap() {
-    return {[](std::size_t bytes) {
-              return ::operator new(bytes, std::align_val_t{buffer_alignment}, std::nothrow);
-            },
-            [](void* memory) { ::operator delete(memory, std::align_val_t{buffer_alignment}); }};
+  static target describe(const model_definition<Backend>& definition, const tensor_source& source,
+                         const load_options& options) {
+    const target any = runtime::describe(element_type::f32, options.fuse);
+    return runtime::describe(options.type ? *options.type : stored_type(definition, source, any, options),
+                             options.fuse);
   }
 
-  lowered_model<native> lowered_;
+  lowered_model<Backend> lowered_;
+  runtime runtime_;
   profiler* ranges_;
   buffer memory_;
-  std::unique_ptr<Eigen::ThreadPool> helpers_;
   batch_packer packer_;
   std::vector<std::byte> block_;
   std::vector<token_id> sampled_;
@@ -136,17 +146,22 @@ class native_model final : public model {
   bool pending_ = false;
 };
 
-/// Why a back end cannot run here; empty if it can.
-inline std::string find_problem(native /*backend*/, const load_options& /*options*/) { return {}; }
+template <class Backend>
+concept host_backend = requires { typename Backend::runtime; };
 
-inline model_info measure_model(const model_definition<native>& definition, const tensor_source& source,
-                                const load_options& options) {
-  return native_model::lower(definition, source, options).info();
+/// Why a back end cannot run here; empty if it can.
+std::string find_problem(host_backend auto /*backend*/, const load_options& /*options*/) { return {}; }
+
+template <host_backend Backend>
+model_info measure_model(const model_definition<Backend>& definition, const tensor_source& source,
+                         const load_options& options) {
+  return host_model<Backend>::lower(definition, source, options).info();
 }
 
-inline std::unique_ptr<model> make_model(const model_definition<native>& definition,
-                                         const tensor_source& source, const load_options& options) {
-  return std::make_unique<native_model>(definition, source, options);
+template <host_backend Backend>
+std::unique_ptr<model> make_model(const model_definition<Backend>& definition, const tensor_source& source,
+                                  const load_options& options) {
+  return std::make_unique<host_model<Backend>>(definition, source, options);
 }
 
 }  // namespace stagecraft
