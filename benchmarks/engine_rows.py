@@ -22,7 +22,9 @@ def shape_rows(wanted: str, index: int) -> Iterator[str]:
 
     def ours(batch: int, prompt_tokens: int, max_tokens: int) -> dict[str, Any]:
         sizes = {"--batch": batch, "--prompt-tokens": prompt_tokens, "--max-tokens": max_tokens, "--runs": 3}
-        return stagecraft("bench", shape, "--backend=cuda", *(f"{flag}={size}" for flag, size in sizes.items()))
+        return stagecraft(
+            "bench", shape, "--backend=cuda", *(f"{flag}={size}" for flag, size in sizes.items())
+        )
 
     def compare(name: str, ours_ms: float, sizes: tuple[int, int, int], target: float) -> str:
         peer_ms = torch_peers.compiled_step_ms(stagecraft("inspect", shape)["config"], *sizes)

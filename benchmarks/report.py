@@ -54,8 +54,7 @@ def gpu_rows(wanted: str) -> Iterator[str]:
     if wanted in "attention":
         yield from attention_rows(PROGRAM.parent)
     if wanted in "sampling":
-        yield from engine_rows import engine_rows
-from sampling_rows(PROGRAM.parent)
+        yield from sampling_rows(PROGRAM.parent)
     yield from (context_row(shape, bandwidth) for shape in GPU_TARGETS if wanted in f"context {shape}")
     if wanted in "startup llama-3.2-1b":
         yield measure_startup(PROGRAM, stagecraft("inspect", "llama-3.2-1b"))

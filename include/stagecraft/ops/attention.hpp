@@ -52,7 +52,7 @@ class attention : public tensor_op<"attention", role::attention, Out, In> {
       }
     }
     call.input =
-        detail::launch_heads(plan, heads, Plan::backend::fuses ? shape_.query_width() : heads.input.width);
+        detail::launch_heads(plan, heads, on_gpu ? shape_.query_width() : heads.input.width);
     plan.launch(call);
     return output;
   }
