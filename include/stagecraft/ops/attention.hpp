@@ -51,8 +51,7 @@ class attention : public tensor_op<"attention", role::attention, Out, In> {
         return output;
       }
     }
-    call.input =
-        detail::launch_heads(plan, heads, on_gpu ? shape_.query_width() : heads.input.width);
+    call.input = detail::launch_heads(plan, heads, on_gpu ? shape_.query_width() : heads.input.width);
     plan.launch(call);
     return output;
   }
