@@ -43,13 +43,13 @@ def flags_for(file: Path) -> list[str]:
 
 
 def batch_name(file: Path) -> str:
-    """Files of one name share a translation unit: all library headers, and the tests of each folder."""
+    """Files of one name share a translation unit: all library headers, each folder's tests, the program."""
     language = "CUDA" if file.suffix in CUDA_SUFFIXES else "C++"
     if file.suffix in (".hpp", ".cuh") and file.parts[0] == "include":
         return f"include ({language})"
     if file.parts[0] == "tests" and (file.stem.endswith("_test") or file.suffix in (".hpp", ".cuh")):
         return f"tests/{file.parts[1]} ({language})"
-    return str(file)
+    return "examples/cli" if file.parts[:2] == ("examples", "cli") else str(file)
 
 
 def tidy(files: list[Path]) -> str:

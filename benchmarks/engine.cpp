@@ -19,7 +19,7 @@
 #include <utility>
 #include <vector>
 
-#include "cli/shapes.hpp"
+#include "../examples/cli/shapes.hpp"
 #include "stagecraft/api/load.hpp"
 #include "stagecraft/kernels/cuda/runtime.cuh"
 

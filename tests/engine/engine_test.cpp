@@ -284,7 +284,7 @@ TEST(Engine, AReaderMissesNothingBesideOnFinishAndFindsItsIdFreeAtTheFinish) {
   rig test;
   for (int i = 0; i < 200; ++i) {
     request_handle handle = test.llm.submit(
-        ids{1}, {.max_tokens = 8, .ignore_eos = true, .on_finish = [](auto...) {}, .id = "same"});
+        ids{1}, {.max_tokens = 8, .ignore_eos = true, .on_finish = [](const auto&...) {}, .id = "same"});
     if (i % 2 == 0) handle.get();
     std::size_t tokens = 0;
     for (update news; !news.finish; tokens += news.token_ids.size())
@@ -314,11 +314,11 @@ TEST(Engine, ItMayEndWhileABatchWaitsOrACallbackCallsIt) {
   test->script->on_submit = [](auto /*chunks*/) { std::this_thread::sleep_for(1ms); };
   engine& llm = test->llm;
   generate_options resubmitting = endless;
-  resubmitting.on_finish = [&](auto...) { EXPECT_THROW(llm.submit(ids{1}), engine_stopped); };
+  resubmitting.on_finish = [&](const auto&...) { EXPECT_THROW(llm.submit(ids{1}), engine_stopped); };
   llm.submit(ids{1}, resubmitting);
   std::promise<void> started;
   generate_options options = endless;
-  options.on_token = [&, first = true](auto...) mutable {
+  options.on_token = [&, first = true](const auto&...) mutable {
     if (std::exchange(first, false)) started.set_value();
   };
   auto batch =

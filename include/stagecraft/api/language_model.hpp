@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <concepts>
 #include <memory>
@@ -56,7 +57,7 @@ class language_model : public engine {
   language_model(std::unique_ptr<model> source, std::optional<tokenizer> vocabulary,
                  std::vector<token_id> end_tokens, const engine_options& options = {})
       : language_model(std::move(source), std::move(end_tokens), options,
-                       vocabulary ? std::make_shared<const tokenizer>(std::move(*vocabulary)) : nullptr) {}
+                       vocabulary ? std::make_shared<tokenizer>(*std::move(vocabulary)) : nullptr) {}
 
   using engine::generate;
   using engine::submit;
@@ -80,11 +81,11 @@ class language_model : public engine {
   }
 
   /// It takes only containers of strings, so that `{}` still means no ids.
-  template <std::ranges::range Texts>
+  template <std::ranges::sized_range Texts>
     requires std::convertible_to<std::ranges::range_value_t<Texts>, std::string_view>
   std::vector<generation> generate_batch(const Texts& texts, const generate_options& options = {}) {
-    std::vector<std::vector<token_id>> prompts;
-    for (const std::string_view text : texts) prompts.push_back(encode(text));
+    std::vector<std::vector<token_id>> prompts(std::ranges::size(texts));
+    std::ranges::transform(texts, prompts.begin(), [&](std::string_view text) { return encode(text); });
     return generate_batch(prompts, options);
   }
 
