@@ -17,6 +17,8 @@ namespace stagecraft::cpu_kernels {
 /// it multiplies its partner by. Layers that rotate alike share one table.
 class angle_table {
  public:
+  explicit angle_table(std::size_t usual_bytes) : memory_(usual_bytes) {}
+
   void forget() { known_.reset(); }
 
   void prepare(const rotation& by, int head_size, const batch_view& batch, thread_pool& pool) {

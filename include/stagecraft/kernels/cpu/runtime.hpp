@@ -25,11 +25,11 @@ class runtime {
             .widest_fused_norm = std::numeric_limits<int>::max()};
   }
 
-  /// About the most that kernels take from the heap: a slab of input and a task's sums for each thread.
-  static std::size_t scratch_bytes(int threads) { return (std::size_t{2} << 20U) * threads; }
+  /// What is reserved on the heap. Only unusually large steps need more.
+  static std::size_t scratch_bytes(int threads) { return workplace::bytes(threads); }
 
   runtime(element_type type, int threads, std::optional<instruction_set> set)
-      : math_(choose_routines(set ? *set : best_instruction_set(), type)), shared_{thread_pool(threads)} {}
+      : math_(choose_routines(set ? *set : best_instruction_set(), type)), shared_(threads) {}
 
   /// Several threads may store at once.
   void store(const weight_piece& piece, const std::byte* bytes) const { store_piece(piece, bytes, math_); }

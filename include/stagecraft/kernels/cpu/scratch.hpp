@@ -11,6 +11,9 @@ namespace stagecraft::cpu_kernels {
 /// Memory that kernels reuse. It grows to the most that was asked for, so steady steps allocate nothing.
 class scratch {
  public:
+  /// None of it is touched until it is used.
+  explicit scratch(std::size_t bytes) { reserve(bytes); }
+
   /// Loses what it held if it grows.
   std::byte* reserve(std::size_t bytes) {
     if (bytes > size_) {

@@ -15,11 +15,17 @@ namespace stagecraft::cpu_kernels {
 
 /// What a model's steps share.
 struct workplace {
+  static constexpr std::size_t thread_bytes = std::size_t{2} << 20U;  ///< A slab of input, and a task's sums.
+
+  static std::size_t bytes(int threads) { return thread_bytes * (threads + 2); }
+
+  explicit workplace(int threads) : pool(threads), for_threads(thread_bytes * threads) {}
+
   thread_pool pool;
   int cache_bytes = second_level_cache_bytes();
-  scratch for_threads = {};
-  scratch for_kernel = {};  ///< Shared by the threads of one kernel.
-  angle_table angles = {};
+  scratch for_threads;
+  scratch for_kernel{thread_bytes};  ///< Shared by the threads of one kernel.
+  angle_table angles{thread_bytes};
 };
 
 struct step {
