@@ -47,12 +47,13 @@ class logit_row {
     const auto search = [&](int block) {
       if (tops_[block] < least) return;
       // Only a token whose random bits are below `limit` can have the noise to win.
-      std::uint64_t limit = std::uint64_t{1} << 32U;
       constexpr float above_ln2 = 0.694F;
-      for (float noise = above_ln2;
-           limit > 0 && score.with_noise(tops_[block], noise) < ranked_token::value_of(best);
-           noise += above_ln2)
-        limit /= 2;
+      const auto could_win = [&](int zeros) {
+        return score.with_noise(tops_[block], above_ln2 * static_cast<float>(zeros + 1)) >=
+               ranked_token::value_of(best);
+      };
+      std::uint64_t limit = std::uint64_t{1} << 32U;
+      for (int zeros = 0; limit > 0 && !could_win(zeros); ++zeros) limit /= 2;
       for (int token = first_of(block); limit > 0 && token < end_of(block); ++token) {
         if (score.random_bits(token) < limit && ranked_token::make(logits[token], token) >= floor)
           best = std::max(best, ranked_token::make(score(logits[token], token), token));
