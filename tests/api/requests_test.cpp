@@ -117,6 +117,19 @@ TEST_P(Requests, EverySettingGivesWhatAPlainLoopOverTheLogitsGives) {
   }
 }
 
+TEST_P(Requests, RulesHoldInEveryRowOfALargeBatch) {
+  language_model llm = load();
+  generate_options settings{
+      .max_tokens = 6, .temperature = 1, .seed = 0, .n = 150, .repetition_penalty = 3, .logprobs = 0};
+  const generation together = llm.generate(start_of_text(3), settings);
+  settings.n = 1;
+  for (const int sample : {0, 63, 64, 149}) {
+    settings.seed = sample;
+    EXPECT_TRUE(llm.generate(start_of_text(3), settings).logprobs == together.samples[sample].logprobs)
+        << sample;
+  }
+}
+
 TEST_P(Requests, ACachedPrefixChangesNoBit) {
   const generate_options settings{
       .max_tokens = 20, .temperature = 1, .seed = 3, .repetition_penalty = 1.3F, .logprobs = 2};

@@ -39,8 +39,7 @@ class scripted_model : public model {
               .queue_depth = depth},
         cache_(static_cast<std::size_t>(limits.pages) * limits.page_tokens),
         block_(batch_packer::most_bytes(limits, scripted_vocabulary)),
-        sampled_(limits.outputs),
-        scratch_(static_cast<std::size_t>(limits.outputs) * scripted_vocabulary) {}
+        sampled_(limits.outputs) {}
 
   /// Comes before each step, and may throw.
   std::function<void(std::span<const chunk>)> on_submit;
@@ -72,8 +71,8 @@ class scripted_model : public model {
       logits_.insert(logits_.end(), row.begin(), row.end());
     }
     for (int output = 0; output < batch.outputs; ++output) {
-      native_kernels::sample_output({{logits_.data(), scripted_vocabulary}, nullptr, scratch_.data()}, batch,
-                                    output, [](auto logits) { return native_kernels::logit_row{logits}; });
+      native_kernels::sample_output({{logits_.data(), scripted_vocabulary}}, batch, output,
+                                    [](auto logits) { return native_kernels::logit_row{logits}; });
     }
   }
 
@@ -116,7 +115,6 @@ class scripted_model : public model {
   std::vector<token_id> cache_;
   std::vector<std::byte> block_;
   std::vector<token_id> sampled_;
-  std::vector<float> scratch_;
   std::vector<float> logits_;
   batch_packer packer_;
   std::deque<step> queue_;

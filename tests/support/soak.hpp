@@ -47,8 +47,11 @@ class soak {
     }
     EXPECT_GT(survivors_, requests / 2);
     EXPECT_GT(llm_.stats().preemptions, requests / 100);
-    // Less than 256 bytes for each later request, which is far less than any one holds.
-    EXPECT_LT(heap.back(), heap[4] + (std::size_t{128} * requests));
+    // Less than 256 bytes for each later request, which is far less than any one holds. A short run shows
+    // only what the allocator keeps for its threads.
+    if (requests >= 10000) {
+      EXPECT_LT(heap.back(), heap[4] + (std::size_t{128} * requests));
+    }
   }
 
  private:

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "stagecraft/dispatch/model_op.hpp"
 #include "stagecraft/kernels/cpu/sample.hpp"
 #ifdef __CUDACC__
@@ -20,7 +22,8 @@ struct sample : model_op<"sample", role::alone, key<Out, token_ids>, key<Logits,
     plan.expose_logits(logits);
     plan.launch(sample_call{
         logits, static_cast<sample_state*>(plan.zeros(sizeof(sample_state) * plan.limits().outputs)),
-        static_cast<float*>(plan.allocate_like(logits).data)});
+        static_cast<float*>(plan.scratch(sizeof(float) * logits.width *
+                                         std::min(plan.limits().outputs, sample_call::scratch_rows)))});
     return {};
   }
 };

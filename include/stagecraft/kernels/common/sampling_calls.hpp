@@ -77,9 +77,10 @@ struct sample_state {
 /// A model's `sample` op, whose requests and results are in the batch.
 struct sample_call {
   static constexpr std::string_view kernel_name = "sample";
+  static constexpr int scratch_rows = 64;
   tensor logits;
   sample_state* states = nullptr;               ///< [outputs], zero before and after.
-  float* scratch = nullptr;                     ///< As large as the logits.
+  float* scratch = nullptr;                     ///< On the GPU, `scratch_rows` of logits.
   tensor output = {.rows = row_kind::outputs};  ///< Empty: the results go to the batch.
 };
 

@@ -82,7 +82,11 @@ struct claimed_parts {
   /// Calls `work(part, turns)` for each, as a reading warp.
   __device__ void each(auto work) const {
 #pragma unroll 1
-    for (ring_cursor claim;; claim.advance(slots)) {
+    for (unsigned count = 0;; ++count) {
+      asm volatile(
+          ""
+          : "+r"(count));  // Or the compiler keeps all that it derives from this, in registers that it lacks.
+      const ring_cursor claim{static_cast<int>(count % slots), static_cast<int>(count / slots % 2)};
       barriers.wait_until_full(claim);
       if (parts[claim.slot].tile.count <= 0) return;
       work(parts[claim.slot], turns[claim.slot]);

@@ -187,14 +187,14 @@ void sample_output(const sample_call& call, const batch_view& batch, int output,
   const std::size_t vocabulary = call.logits.width;
   const std::span<const float> raw(call.logits.row<float>(output), vocabulary);
   std::span<const float> logits = raw;
+  std::vector<float> adjusted;
   if (batch.has_rules && !batch.rules[output].is_neutral()) {
     logit_rules rules = batch.rules[output];
     std::vector<token_id> past(rules.prompt.size + rules.output.size);
     for (int i = 0; i < std::ssize(past); ++i) past[i] = batch.past_token(output, i);
     rules.prompt.data = past.data();
     rules.output.data = past.data() + rules.prompt.size;
-    const std::span<float> adjusted(call.scratch + (output * vocabulary), vocabulary);
-    std::ranges::copy(raw, adjusted.begin());
+    adjusted.assign(raw.begin(), raw.end());
     apply_rules(rules, adjusted);
     logits = adjusted;
   }
