@@ -19,7 +19,6 @@
 #include "stagecraft/checkpoint/tensor_names.hpp"
 #include "stagecraft/checkpoint/tensor_source.hpp"
 #include "stagecraft/checkpoint/torch_file.hpp"
-#include "stagecraft/core/eigen.hpp"
 #include "stagecraft/core/require.hpp"
 
 namespace stagecraft {
@@ -198,14 +197,21 @@ class lora_merge final : public tensor_source {
   /// A row at a time, so that the result does not depend on how the tensor is read.
   static void add_product(const change& how, std::size_t first_row, std::size_t columns,
                           std::span<float> values) {
-    using row_view = Eigen::Map<const Eigen::VectorXf>;
-    const auto size = static_cast<Eigen::Index>(columns);
-    Eigen::VectorXf sum(size);
+    using cpu_kernels::portable;
+    std::vector<float> sums(columns);
     for (std::size_t row = 0; row * columns < values.size(); ++row) {
-      sum.setZero();
-      for (std::size_t k = 0; k < how.rank; ++k)
-        sum += how.left[((first_row + row) * how.rank) + k] * row_view(&how.right[k * columns], size);
-      for (Eigen::Index i = 0; i < size; ++i) values[(row * columns) + i] += how.scale * sum[i];
+      std::ranges::fill(sums, 0.0F);
+      for (std::size_t k = 0; k < how.rank; ++k) {
+        const float left = how.left[((first_row + row) * how.rank) + k];
+        const float* const right = &how.right[k * columns];
+        std::size_t i = 0;
+        for (; i + portable::lanes <= columns; i += portable::lanes)
+          portable::fma(portable::all(left), portable::vector::load(right + i),
+                        portable::vector::load(&sums[i]))
+              .store(&sums[i]);
+        for (; i < columns; ++i) sums[i] += left * right[i];
+      }
+      for (std::size_t i = 0; i < columns; ++i) values[(row * columns) + i] += how.scale * sums[i];
     }
   }
 

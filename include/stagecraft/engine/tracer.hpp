@@ -1,9 +1,7 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <cstddef>
-#include <cstdint>
 #include <functional>
 #include <set>
 #include <span>
@@ -11,19 +9,12 @@
 #include <string_view>
 #include <vector>
 
+#include "stagecraft/checkpoint/float_conversion.hpp"
 #include "stagecraft/engine/lowered_model.hpp"
 
 namespace stagecraft {
 
 namespace detail {
-
-inline float widen(std::uint16_t bits, element_type type) {
-  if (type == element_type::bf16) return std::bit_cast<float>(std::uint32_t{bits} << 16U);
-  const std::uint32_t magnitude = (bits & 0x7fffU) << 13U;
-  const float value = (bits & 0x7c00U) == 0x7c00U ? std::bit_cast<float>(magnitude | 0x7f800000U)
-                                                  : std::bit_cast<float>(magnitude) * 0x1p112F;
-  return (bits & 0x8000U) != 0 ? -value : value;
-}
 
 inline bool wants(const tap& wanted, const stored_key& key) {
   return wanted.key == key.name &&
@@ -84,15 +75,10 @@ std::vector<tapped_key> trace_chunk(lowered_model<Backend>& lowered, const chunk
       std::vector<float>& values = results[i % wanted.size()].values;
       const std::size_t count = static_cast<std::size_t>(rows) * key.values.width;
       values.resize(values.size() + count);
-      const std::span<float> added = std::span(values).last(count);
-      if (key.values.type == element_type::f32) {
-        read(added.data(), key.values.data, added.size_bytes());
-        continue;
-      }
-      std::vector<std::uint16_t> narrow(count);
-      read(narrow.data(), key.values.data, count * sizeof(std::uint16_t));
-      std::ranges::transform(narrow, added.begin(),
-                             [&](std::uint16_t bits) { return detail::widen(bits, key.values.type); });
+      std::vector<std::byte> stored(count * size_of(key.values.type));
+      read(stored.data(), key.values.data, stored.size());
+      detail::convert(stored.data(), key.values.type, &values[values.size() - count], element_type::f32,
+                      count);
     }
   }
   return results;

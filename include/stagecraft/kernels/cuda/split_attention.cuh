@@ -38,15 +38,18 @@ struct segment_share {
   __device__ segment_share(const query_tile& tile, int split, int splits)
       : all_begin(gpu_layout::segment_of(tile.first_key)),
         all_end(gpu_layout::segment_of(tile.end_key - 1) + 1) {
-    const int keys = ceil_div(tile.end_key - tile.first_key, splits);
+    // A short second segment costs one block less than a merge would.
+    const int all_keys = tile.end_key - tile.first_key;
+    if (all_keys <= gpu_layout::shortest_segment * 3 / 2) splits = 1;
+    const int keys = ceil_div(all_keys, splits);
     const auto start_of = [&](int index) {
       const bool one_each = all_end - all_begin <= splits;
       return min(one_each || index == 0 ? all_begin + index
                                         : gpu_layout::segment_of(tile.first_key + (index * keys) - 1) + 1,
                  all_end);
     };
-    begin = start_of(split);
-    end = start_of(split + 1);
+    begin = start_of(min(split, splits));
+    end = start_of(min(split + 1, splits));
   }
   [[nodiscard]] __device__ bool is_all() const { return end - begin == all_end - all_begin; }
 };
