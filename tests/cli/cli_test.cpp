@@ -57,6 +57,21 @@ TEST_F(Cli, GenerateStreamsWhatItReportsAsJson) {
   EXPECT_EQ(run(command).out, result["text"].get<std::string>() + "\n");
 }
 
+TEST_F(Cli, GenerateGivesSamplesAndStopsAtAString) {
+  const std::string command =
+      "generate --prompt 'the cat' --temperature 3 --ignore-eos --max-tokens 40" + model;
+  const json both = run_json(command + " --seed 1 -n 2 --logprobs 3");
+  const json second = run_json(command + " --seed 2 --json");
+  EXPECT_EQ(both["samples"][1]["text"], second["text"]);
+  EXPECT_EQ(both["logprobs"][39]["top"].size(), 3);
+  const std::string text = second["text"];
+  const std::size_t letter = text.find_first_of("abcdefghijklmnopqrstuvwxyz");
+  const json stopped = run_json(command + " --seed 2 --json --stop " + text.at(letter));
+  EXPECT_EQ(stopped["text"], text.substr(0, letter));
+  EXPECT_EQ(stopped["finish_reason"], "stop");
+  expect_failure(command + " --memory-limit 1KiB", "memory_limit");
+}
+
 TEST_F(Cli, AnAdapterChangesTheScore) {
   const std::string adapter = fmt::format(" --adapter '{}'", adapter_folder("gpt2-transposed").string());
   EXPECT_NE(run_json("score --json" + model + adapter, "the cat sat")["perplexity"],
