@@ -56,11 +56,13 @@ foreach(entry IN LISTS entries)
   endif()
 endforeach()
 
-foreach(sanitizer address thread)
+# The thread sanitizer finds races in the undefined-behaviour sanitizer's own runtime, so they run apart.
+foreach(checks address,undefined thread)
+  string(REGEX MATCH "^[a-z]+" sanitizer "${checks}")
   add_executable(sanitized_engine_${sanitizer} EXCLUDE_FROM_ALL engine/engine_test.cpp)
   target_link_libraries(sanitized_engine_${sanitizer} PRIVATE stagecraft_test_support)
-  target_compile_options(sanitized_engine_${sanitizer} PRIVATE -fsanitize=${sanitizer},undefined -fno-sanitize-recover=all -O1 -g1 -w)
-  target_link_options(sanitized_engine_${sanitizer} PRIVATE -fsanitize=${sanitizer},undefined)
+  target_compile_options(sanitized_engine_${sanitizer} PRIVATE -fsanitize=${checks} -fno-sanitize-recover=all -O1 -g1 -w)
+  target_link_options(sanitized_engine_${sanitizer} PRIVATE -fsanitize=${checks})
 endforeach()
 
 add_executable(dump_logits reference/dump_logits.cpp)
