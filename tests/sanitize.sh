@@ -10,7 +10,9 @@ bin=${STAGECRAFT_BIN:-build/bin}
 if [[ ${1:-gpu} == host ]]; then
   cmake --build build --target sanitized_engine_address sanitized_engine_thread
   "$bin/sanitized_engine_address" --gtest_brief=1
-  exec setarch --addr-no-randomize "$bin/sanitized_engine_thread" --gtest_brief=1
+  # An exception's count of owners is in libstdc++, where the sanitizer cannot see it order the last release.
+  echo 'race:std::__exception_ptr::exception_ptr::_M_release' >build/thread_suppressions.txt
+  TSAN_OPTIONS=suppressions=build/thread_suppressions.txt exec setarch --addr-no-randomize "$bin/sanitized_engine_thread" --gtest_brief=1
 fi
 
 # Usage: check TOOL COMMAND...

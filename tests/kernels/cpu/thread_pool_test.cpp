@@ -8,6 +8,7 @@
 #include <ctime>
 #include <latch>
 #include <random>
+#include <stdexcept>
 #include <thread>
 #include <vector>
 
@@ -28,6 +29,24 @@ TEST(ThreadPool, DoesEachTaskOnceHoweverManyThreadsShareTheCores) {
       ASSERT_THAT(times, testing::Each(1)) << threads << " threads";
     }
   }
+}
+
+TEST(ThreadPool, AnExceptionReachesTheCallerWhenNoThreadIsAtWork) {
+  thread_pool pool(4);
+  for (int job = 0; job < 500; ++job) {
+    std::atomic<int> working = 0;
+    const auto work = [&](thread_pool::tasks& mine) {
+      while (const auto task = mine.next()) {
+        if (*task == job % 20) throw std::domain_error("mine");
+        ++working;
+        std::this_thread::yield();
+        --working;
+      }
+    };
+    ASSERT_THROW(pool.run(20, work), std::domain_error);
+    ASSERT_EQ(working, 0);
+  }
+  EXPECT_NO_THROW(pool.run(1, [](thread_pool::tasks& mine) { mine.next(); }));
 }
 
 TEST(ThreadPool, OthersTakeTheTasksOfAThreadThatIsHeldUp) {

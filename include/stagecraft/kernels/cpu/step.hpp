@@ -36,7 +36,7 @@ struct step {
   [[nodiscard]] int threads() const { return shared.pool.threads(); }
 
   /// Does `count` tasks. Each thread that gets any calls `make_worker(carver&)`, which should only cut its
-  /// arrays, and then `worker(task)` for each. Neither may throw.
+  /// arrays, and then `worker(task)` for each.
   template <class MakeWorker>
   void parallel(int count, const MakeWorker& make_worker) const {
     carver measure;

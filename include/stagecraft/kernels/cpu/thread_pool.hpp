@@ -5,6 +5,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
+#include <exception>
 #include <mutex>
 #include <optional>
 #include <system_error>
@@ -70,7 +71,8 @@ class thread_pool {
   [[nodiscard]] int threads() const { return static_cast<int>(lanes_.size()); }
 
   /// Calls `work(tasks&)` on each thread that gets any of the `count` tasks. It must do every task that it is
-  /// given until there are none, and must not throw. One thread at a time may call this.
+  /// given until there are none. If it throws, tasks may be left undone, and the first exception is passed on
+  /// once no thread is at work. One thread at a time may call this.
   template <class Work>
   void run(int count, const Work& work) {
     run(count, &work, [](const void* erased, tasks& mine) { (*static_cast<const Work*>(erased))(mine); });
@@ -148,13 +150,23 @@ class thread_pool {
     }
     serve(0);
     while (unfinished_ != 0) lanes_[0].wait([this] { return unfinished_ == 0; });
+    if (failure_) {
+      failed_ = false;
+      std::rethrow_exception(std::exchange(failure_, nullptr));
+    }
   }
 
   // The job cannot end, or change, between a claim and the subtraction.
   void serve(int thread) {
     tasks mine(*this, thread);
     if (!mine.first_) return;
-    call_(work_, mine);
+    try {
+      call_(work_, mine);
+    } catch (...) {
+      if (!failed_.exchange(true)) failure_ = std::current_exception();
+      while (mine.next()) {
+      }
+    }
     if (unfinished_.fetch_sub(mine.taken_) == mine.taken_) lanes_[0].wake();
   }
 
@@ -175,6 +187,8 @@ class thread_pool {
   std::vector<lane> lanes_;
   std::vector<std::thread> helpers_;
   std::atomic<bool> stopping_ = false;
+  std::atomic<bool> failed_ = false;
+  std::exception_ptr failure_;
   alignas(apart) const void* work_ = nullptr;
   void (*call_)(const void*, tasks&) = nullptr;
   alignas(apart) std::atomic<int> unfinished_ = 0;
