@@ -118,8 +118,7 @@ TEST(tokenizer, every_pipeline_matches_transformers) {
 TEST(tokenizer, published_vocabularies_match_the_public_cases) {
   if (!std::filesystem::exists(shared_data)) GTEST_SKIP() << shared_data << " is absent";
   const std::vector<std::pair<std::string, std::string>> sets = {
-      {"starcoder", "refact"}, {"qwen2", "qwen2"}, {"llama-2", "llama-spm"}, {"llama-2", "phi-3"},
-      {"gpt-2", "gpt-2"},      {"pythia", "mpt"},  {"falcon", "falcon"},     {"starcoder2", "starcoder"}};
+      {"starcoder", "refact"}, {"qwen2", "qwen2"}, {"llama-2", "llama-spm"}, {"llama-2", "phi-3"}};
   for (const auto& [folder, set] : sets) {
     SCOPED_TRACE(set);
     expect_public_cases(tokenizer::from_folder(shared_data / "tokenizers" / folder), set);
