@@ -15,7 +15,9 @@ set(STAGECRAFT_CUDA_ARCHITECTURES 80 90a-real CACHE STRING "The GPUs that catalo
 option(STAGECRAFT_CLI "Build the stagecraft program" ${PROJECT_IS_TOP_LEVEL})
 option(STAGECRAFT_TESTS "Build the tests, benchmarks and examples" OFF)
 option(STAGECRAFT_FUZZ "Build the fuzz targets, which need clang" OFF)
-set(STAGECRAFT_FAMILIES llama qwen3 gpt2 CACHE STRING "The model families of the stagecraft program")
+file(GLOB zoo CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/include/stagecraft/models" include/stagecraft/models/*.hpp)
+list(TRANSFORM zoo REPLACE "\\.hpp$" "")
+set(STAGECRAFT_FAMILIES ${zoo} CACHE STRING "The model families of the stagecraft program")
 
 if(PROJECT_IS_TOP_LEVEL)
   if(NOT CMAKE_BUILD_TYPE)

@@ -15,13 +15,11 @@
 #include STAGECRAFT_CATALOGUE_HEADER
 #else
 #include "stagecraft/api/build.hpp"
-#include "stagecraft/models/gpt2.hpp"
-#include "stagecraft/models/llama.hpp"
-#include "stagecraft/models/qwen3.hpp"
+#include "stagecraft/api/zoo.hpp"
 
 #define STAGECRAFT_CATALOGUE_NAME from_headers
 namespace stagecraft::inline STAGECRAFT_CATALOGUE_NAME {
-using catalogue = family_list<llama, qwen3, gpt2>;
+using catalogue = zoo;
 template <class Family, class Backend>
 inline constexpr bool is_prebuilt = false;
 }  // namespace stagecraft::inline STAGECRAFT_CATALOGUE_NAME

@@ -26,6 +26,7 @@ struct native {
   using runtime = native_kernels::runtime;
   static constexpr std::string_view name = "native";
   static constexpr bool fuses = false;
+  static constexpr bool on_gpu = false;
 };
 
 /// The processor, with vector instructions chosen at load.
@@ -34,6 +35,7 @@ struct cpu {
   using runtime = cpu_kernels::runtime;
   static constexpr std::string_view name = "cpu";
   static constexpr bool fuses = true;
+  static constexpr bool on_gpu = false;
 };
 
 struct cuda {
@@ -42,6 +44,7 @@ struct cuda {
   using head_sizes = std::integer_sequence<int, 32, 64, 80, 96, 112, 128, 256>;
   static constexpr std::string_view name = "cuda";
   static constexpr bool fuses = true;
+  static constexpr bool on_gpu = true;
 };
 
 /// Plans as `cuda` does, but binds no kernel, so it needs neither nvcc nor a GPU.
@@ -49,6 +52,7 @@ struct dry_run {
   struct step {};
   static constexpr std::string_view name = "cuda";
   static constexpr bool fuses = true;
+  static constexpr bool on_gpu = true;
 };
 
 template <class Call>

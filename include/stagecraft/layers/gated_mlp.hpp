@@ -9,16 +9,22 @@
 namespace stagecraft {
 
 /// Out = In + down(activation(gate(x)) * up(x)), where x is In normalised. `w` is the layer's weights.
-template <fixed_string In, fixed_string Out>
-auto gated_mlp(const llama_config& c, const weights& w) {
+template <fixed_string In, fixed_string Out, class Activation>
+auto gated_mlp(const llama_config& c, const weights& w, Activation function) {
   const linear_options options{.bias = c.mlp_bias};
   return block<in<In>, out<Out>>(
       rms_norm<In, "mlp.normed">(w["post_attention_layernorm"], c.rms_norm_eps),
       linear<"mlp.normed", "mlp.gate_up">(
           w["mlp"], {{"gate_proj", c.intermediate_size}, {"up_proj", c.intermediate_size}}, options),
-      pair_wise<"mlp.gate_up", "mlp.gated">({c.hidden_act}),
+      pair_wise<"mlp.gate_up", "mlp.gated", gated<Activation>>({function}),
       linear<"mlp.gated", "mlp.down">(w["mlp.down_proj"], c.hidden_size, options),
       add<In, "mlp.down", Out>());
+}
+
+/// With the config's activation.
+template <fixed_string In, fixed_string Out>
+auto gated_mlp(const llama_config& c, const weights& w) {
+  return gated_mlp<In, Out>(c, w, c.hidden_act);
 }
 
 }  // namespace stagecraft

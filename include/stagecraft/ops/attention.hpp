@@ -37,7 +37,7 @@ class attention : public tensor_op<"attention", role::attention, Out, In> {
     const tensor output = plan.allocate(shape_.query_width(), row_kind::tokens, heads.input.type);
     attention_call<decltype(variant_for(plan))> call{heads.input,       shape_, heads.cache, output,
                                                      variant_for(plan), scale_};
-    constexpr bool on_gpu = Plan::backend::name == cuda::name;
+    constexpr bool on_gpu = Plan::backend::on_gpu;
     if constexpr (on_gpu) {
       call.partials = static_cast<float*>(
           plan.scratch(gpu_layout::attention_partials(shape_, plan.limits()) * sizeof(float)));
