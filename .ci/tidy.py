@@ -21,6 +21,7 @@ FLAGS = [
     "-Wextra",
     "-Iinclude",
     "-Itests",
+    "-Iexamples",
     "-isystem/usr/include/eigen3",
     '-DSTAGECRAFT_SOURCE_DIR="."',
     '-DSTAGECRAFT_SHARED_DIR="."',
@@ -49,7 +50,9 @@ def batch_name(file: Path) -> str:
         return f"include ({language})"
     if file.parts[0] == "tests" and (file.stem.endswith("_test") or file.suffix in (".hpp", ".cuh")):
         return f"tests/{file.parts[1]} ({language})"
-    return "examples/cli" if file.parts[:2] == ("examples", "cli") else str(file)
+    if file.parts[:2] in (("examples", "cli"), ("examples", "guides")):
+        return f"examples/{file.parts[1]} ({language})"
+    return str(file)
 
 
 def tidy(files: list[Path]) -> str:

@@ -5,7 +5,7 @@ include(GoogleTest)
 cmake_path(GET PROJECT_SOURCE_DIR PARENT_PATH parent_folder)
 
 add_library(stagecraft_test_support OBJECT support/seed_properties.cpp)
-target_include_directories(stagecraft_test_support PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
+target_include_directories(stagecraft_test_support PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/examples")
 target_compile_definitions(stagecraft_test_support PUBLIC
   STAGECRAFT_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
   STAGECRAFT_SHARED_DIR="${parent_folder}/shared")
@@ -36,7 +36,7 @@ function(add_test_folder folder)
   set(target test_${folder})
   add_executable(${target} ${sources})
   target_link_libraries(${target} PRIVATE stagecraft_test_support)
-  if(folder MATCHES "^(models|engine|api)$")
+  if(folder MATCHES "^(models|engine|api|extending)$")
     target_link_libraries(${target} PRIVATE stagecraft_catalogue)
   endif()
   if(folder STREQUAL "cli")
@@ -70,6 +70,11 @@ target_link_libraries(dump_logits PRIVATE stagecraft_test_support stagecraft_cat
 
 add_executable(dump_tokens reference/dump_tokens.cpp)
 target_link_libraries(dump_tokens PRIVATE stagecraft::text stagecraft_warnings)
+
+add_subdirectory(package)
+
+add_test(NAME guides
+  COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}" -P "${CMAKE_CURRENT_SOURCE_DIR}/support/guides.cmake")
 
 add_test(NAME layout
   COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}" -P "${CMAKE_CURRENT_SOURCE_DIR}/support/layout.cmake")

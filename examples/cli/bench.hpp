@@ -5,9 +5,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <random>
+#include <string>
 #include <vector>
 
 #include "model_flags.hpp"
+#include "stagecraft/api/op_profile.hpp"
 
 namespace cli {
 
@@ -20,6 +22,7 @@ struct bench_command {
   int runs = 5;
   float temperature = 0;
   bool as_json = false;
+  std::string trace_file;
 
   explicit bench_command(CLI::App& app) {
     CLI::App& command =
@@ -38,6 +41,8 @@ struct bench_command {
         ->capture_default_str();
     command.add_option("--temperature", temperature)->capture_default_str();
     command.add_flag("--json", as_json, "Print JSON");
+    command.add_option("--profile", trace_file,
+                       "Time each group of operations alone: a table on stderr, and a Perfetto trace in this file");
     model.add_running(command);
     command.callback([this] { run(); });
   }
@@ -92,12 +97,19 @@ struct bench_command {
     const auto cache_tokens = std::int64_t{batch} * stagecraft::round_up(options.max_context, 64);
     if (options.cache_tokens == 0)
       options.cache_tokens = static_cast<int>(std::min<std::int64_t>(cache_tokens, 1 << 30));
+    stagecraft::op_profile profile;
+    if (!trace_file.empty()) options.ranges = &profile;
     stagecraft::language_model llm = model.load();
 
     std::mt19937 random(batch);
     time_once(llm, random);
+    profile.clear();
     std::vector<timing> timings(runs);
     for (timing& one : timings) one = time_once(llm, random);
+    if (!trace_file.empty()) {
+      std::cerr << profile.table();
+      write_file(trace_file, profile.trace());
+    }
     const auto median = [&](auto rate) {
       std::ranges::sort(timings, {}, rate);
       return rate(timings[timings.size() / 2]);

@@ -17,7 +17,7 @@ inline json describe_stages(const std::vector<stagecraft::lowered_stage>& stages
     json groups = json::array();
     std::size_t kernels = 0;
     for (const stagecraft::lowered_group& group : *stage) {
-      groups.push_back({{"ops", group.name}, {"kernels", group.kernels}});
+      groups.push_back({{"ops", group.name}, {"kernels", group.kernels}, {"on_host", group.on_host}});
       kernels += group.kernels.size();
     }
     all.push_back({{"first_stage", stage - stages.begin()},
@@ -27,6 +27,40 @@ inline json describe_stages(const std::vector<stagecraft::lowered_stage>& stages
     stage = next;
   }
   return all;
+}
+
+/// The keys of a decoding step, up to the end of the first layer and after the last. A key lives from one group
+/// to another, counted through all stages.
+inline json describe_keys(const std::vector<stagecraft::stored_key>& keys) {
+  json all = json::array();
+  for (const stagecraft::stored_key& key : keys) {
+    if (key.layer > 0) continue;
+    all.push_back({{"key", key.name},
+                   {"op", key.op},
+                   {"layer", key.layer},
+                   {"width", key.values.width},
+                   {"dtype", name_of(key.values.type)},
+                   {"first_group", key.group},
+                   {"last_group", key.readers.empty() ? key.group : key.readers.back()}});
+  }
+  return all;
+}
+
+/// A decoding step, with a node for each group and an edge for each key.
+inline std::string as_graphviz(const stagecraft::model_outline& outline) {
+  std::string text = "digraph model {\n  node [shape=box];\n";
+  int index = 0;
+  for (std::size_t stage = 0; stage < outline.decode.size(); ++stage) {
+    text += fmt::format("  subgraph cluster_{0} {{\n    label=\"stage {0}\";\n", stage);
+    for (const stagecraft::lowered_group& group : outline.decode[stage])
+      text += fmt::format("    g{} [label={}{}];\n", index++, json(group.name).dump(), group.on_host ? ", style=dashed" : "");
+    text += "  }\n";
+  }
+  for (const stagecraft::stored_key& key : outline.decode_keys) {
+    for (const int reader : key.readers)
+      text += fmt::format("  g{} -> g{} [label={}];\n", key.group, reader, json(key.name).dump());
+  }
+  return text + "}\n";
 }
 
 inline json describe(const stagecraft::model_outline& outline) {
@@ -40,6 +74,8 @@ inline json describe(const stagecraft::model_outline& outline) {
             {"native", "float32"}}},
           {"stages",
            {{"decode", describe_stages(outline.decode)}, {"prefill", describe_stages(outline.prefill)}}},
+          {"keys", describe_keys(outline.decode_keys)},
+          {"implementations", info.ops.implementations},
           {"memory",
            {{"weight_bytes", info.memory.weight_bytes},
             {"arena_bytes", info.memory.arena_bytes},
@@ -73,10 +109,16 @@ inline std::string as_text(const json& report) {
                           stage["kernel_count"] == 1 ? "" : "s");
       for (const json& group : stage["groups"]) {
         const auto kernels = group["kernels"].get<std::vector<std::string>>();
-        text += fmt::format("    {:<32}-> {}{}\n", plain(group["ops"]), fmt::join(kernels, ", "),
-                            kernels.empty() ? "(nothing to do)" : "");
+        text += fmt::format("    {:<32}-> {}{}{}\n", plain(group["ops"]), fmt::join(kernels, ", "),
+                            kernels.empty() ? "(nothing to do)" : "",
+                            group["on_host"] == true ? " (native twin, on the host)" : "");
       }
     }
+  }
+  text += "\nstored keys in decode, with the first layer's\n";
+  for (const json& key : report["keys"]) {
+    text += fmt::format("  {:<26}{:>7} {:<10}groups {} to {}\n", plain(key["key"]), plain(key["width"]),
+                        plain(key["dtype"]), plain(key["first_group"]), plain(key["last_group"]));
   }
   return text;
 }
@@ -84,15 +126,19 @@ inline std::string as_text(const json& report) {
 struct inspect_command {
   model_flags model;
   bool as_json = false;
+  bool as_dot = false;
 
   explicit inspect_command(CLI::App& app) {
     CLI::App& command = *app.add_subcommand(
-        "inspect", "Show a model's config, stages, kernels and memory; needs only config.json");
+        "inspect", "Show a model's config, stages, kernels, keys and memory; needs only config.json");
     model.add_model_or_shape(command);
-    command.add_flag("--json", as_json, "Print JSON");
+    command.add_flag("--graphviz", as_dot, "Print a decoding step for dot")
+        ->excludes(command.add_flag("--json", as_json, "Print JSON"));
     model.add_limits(command);
     command.callback([this] {
-      const json report = describe(stagecraft::inspect(model.config(), model.options));
+      const stagecraft::model_outline outline = stagecraft::inspect(model.config(), model.options);
+      if (as_dot) return print(as_graphviz(outline));
+      const json report = describe(outline);
       print(as_json ? report.dump() + '\n' : as_text(report));
     });
   }

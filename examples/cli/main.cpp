@@ -4,9 +4,11 @@
 #include <new>
 
 #include "bench.hpp"
+#include "check.hpp"
 #include "generate.hpp"
 #include "inspect.hpp"
 #include "score.hpp"
+#include "specialize.hpp"
 #include "tokenize.hpp"
 
 int main(int argc, char** argv) try {
@@ -16,6 +18,8 @@ int main(int argc, char** argv) try {
   cli::score_command score(app);
   cli::tokenize_command tokenize(app);
   cli::inspect_command inspect(app);
+  cli::check_command check(app);
+  cli::specialize_command specialize(app);
   cli::bench_command bench(app);
   CLI11_PARSE(app, argc, argv);
 } catch (const std::bad_alloc&) {

@@ -39,6 +39,11 @@ class model_flags {
         ->transform(CLI::AsSizeValue(true));
     command.add_option("--max-batch-tokens", options.max_batch_tokens, "The most tokens in one step")
         ->capture_default_str();
+    command
+        .add_option("--exclude-ops", options.ops.exclude,
+                    "Operations or implementations to run as their native twins, such as attention,rotary")
+        ->delimiter(',');
+    command.add_option("--include-ops", options.ops.include, "The only ones not to")->delimiter(',');
   }
 
   void add_running(CLI::App& command) {

@@ -6,6 +6,8 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <filesystem>
+#include <fstream>
 #include <iostream>
 #include <istream>
 #include <string>
@@ -19,6 +21,11 @@ namespace cli {
 
 inline void print(std::string_view text) {
   stagecraft::require(static_cast<bool>(std::cout << text << std::flush), "cannot write to stdout");
+}
+
+inline void write_file(const std::filesystem::path& path, std::string_view text) {
+  std::ofstream file(path, std::ios::binary);
+  stagecraft::require(static_cast<bool>(file << text << std::flush), "cannot write {}", path.string());
 }
 
 inline constexpr std::size_t max_input_bytes = std::size_t{1} << 30U;

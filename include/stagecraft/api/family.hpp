@@ -23,7 +23,14 @@ struct model_outline {
   std::vector<lowered_stage> decode;   ///< For up to 8 sequences with one new token each.
   std::vector<lowered_stage> prefill;  ///< For many tokens.
   std::vector<weight_request> weights;
+  std::vector<stored_key> decode_keys = {};
+  std::vector<stored_key> prefill_keys = {};
 };
+
+struct model_definition;
+
+/// Makes a family's list for a checkpoint.
+using definer = model_definition (*)(const config&, const tensor_source&, const load_options&);
 
 // A family is a struct with `model_type`, `base_prefix`, `embeddings`, `read(config)` and
 // `operations(settings)`; see models/llama.hpp. The two templates below are all that is compiled for it. They
@@ -39,9 +46,12 @@ template <class Family, class Backend>
 struct family_builder {
   /// Why the back end cannot run here; empty if it can.
   static std::string problem(const load_options& options);
-  static model_info measure(const config& file, const tensor_source& source, const load_options& options);
+  static model_definition define(const config& file, const tensor_source& source, const load_options& options);
+  /// `twin` is the `define` of `native`, or null.
+  static model_info measure(const config& file, const tensor_source& source, const load_options& options,
+                            definer twin);
   static std::unique_ptr<model> build(const config& file, const tensor_source& source,
-                                      const load_options& options);
+                                      const load_options& options, definer twin);
 };
 
 template <class... Families>

@@ -78,10 +78,7 @@ model_info measure_folder(const std::filesystem::path& folder, const load_option
   const config file = config::from_file(folder / "config.json");
   const auto family =
       detail::find_family(file, entries_for<Backends...>(typename as_family_list<Families>::type{}));
-  const std::unique_ptr<tensor_source> checkpoint = open_checkpoint(folder);
-  std::optional<lora_merge> merged;  // It may untie the head.
-  if (!options.adapter.empty()) merged.emplace(*checkpoint, options.adapter);
-  return detail::choose_backend(family, options).measure(file, merged ? *merged : *checkpoint, options);
+  return detail::measure_model(family, file, *open_checkpoint(folder), options);
 }
 
 /// Loads weights from anywhere. The model has no tokenizer.

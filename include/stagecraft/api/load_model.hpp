@@ -10,6 +10,7 @@
 
 #include "stagecraft/api/catalogue.hpp"
 #include "stagecraft/checkpoint/lora.hpp"
+#include "stagecraft/checkpoint/stacked_tensors.hpp"
 #include "stagecraft/checkpoint/unused_tensors.hpp"
 
 namespace stagecraft::detail {
@@ -50,14 +51,39 @@ inline backend_entry choose_backend(const family_entry& family, const load_optio
   return host;
 }
 
-/// Merges any adapter, builds the model, and warns of the tensors that it did not read.
-inline std::unique_ptr<model> load_model(const family_entry& family, const config& file,
-                                         const tensor_source& source, const load_options& options) {
-  std::optional<lora_merge> merged;
-  if (!options.adapter.empty())
-    warn_of_unused(merged.emplace(source, options.adapter).unused(), "the adapter", options.events);
-  const watched_source watched(merged ? *merged : source);
-  std::unique_ptr<model> runner = choose_backend(family, options).build(file, watched, options);
+/// A checkpoint with the options' extra weights and adapter.
+class full_source {
+ public:
+  full_source(const tensor_source& checkpoint, const load_options& options) : stacked_(checkpoint, options.extra_weights) {
+    if (!options.adapter.empty()) merged_.emplace(stacked_, options.adapter);
+  }
+
+  [[nodiscard]] const tensor_source& get() const {
+    return merged_ ? static_cast<const tensor_source&>(*merged_) : stacked_;
+  }
+
+  void warn_of_unused_adapter(const observer& events) const {
+    if (merged_) warn_of_unused(merged_->unused(), "the adapter", events);
+  }
+
+ private:
+  stacked_tensors stacked_;
+  std::optional<lora_merge> merged_;
+};
+
+[[gnu::cold]] inline model_info measure_model(const family_entry& family, const config& file,
+                                              const tensor_source& checkpoint, const load_options& options) {
+  return choose_backend(family, options)
+      .measure(file, full_source(checkpoint, options).get(), options, family.twin.define);
+}
+
+/// Builds the model, and warns of the tensors that it did not read.
+[[gnu::cold]] inline std::unique_ptr<model> load_model(const family_entry& family, const config& file,
+                                                       const tensor_source& checkpoint, const load_options& options) {
+  const full_source source(checkpoint, options);
+  source.warn_of_unused_adapter(options.events);
+  const watched_source watched(source.get());
+  std::unique_ptr<model> runner = choose_backend(family, options).build(file, watched, options, family.twin.define);
   warn_of_unused(watched.unused(), "the checkpoint", options.events);
   return runner;
 }

@@ -1,9 +1,18 @@
 #pragma once
 
+#include <cstddef>
 #include <string>
 #include <string_view>
 
 namespace stagecraft {
+
+/// One run of a group of operations.
+struct group_measure {
+  std::string_view name;
+  int tokens = 0;  ///< Of the step.
+  double seconds = 0;
+  std::size_t bytes = 0;  ///< The weights, inputs, outputs and cache that it must move.
+};
 
 /// Receives nested, named ranges of work.
 class profiler {
@@ -15,6 +24,10 @@ class profiler {
 
   virtual void push(const std::string& name) = 0;
   virtual void pop() noexcept = 0;
+
+  /// If so, each group runs alone, and `measured` is called before its range ends.
+  [[nodiscard]] virtual bool measures() const { return false; }
+  virtual void measured(const group_measure& /*group*/) {}
 };
 
 /// One range, named `prefix` + `name`, open for the life of this object. Does nothing without a profiler.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "stagecraft/core/element_type.hpp"
@@ -17,6 +18,8 @@ struct tensor {
   element_type type = element_type::f32;
   row_kind rows = row_kind::tokens;
   int buffer = -1;  ///< Its place in the memory plan.
+
+  [[nodiscard]] std::size_t elements(int row_count) const { return static_cast<std::size_t>(row_count) * width; }
 
   template <class T>
   [[nodiscard]] STAGECRAFT_HOST_DEVICE T* row(int index) const {

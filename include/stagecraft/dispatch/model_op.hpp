@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string_view>
 #include <tuple>
@@ -50,10 +51,13 @@ struct fusion_rules {
 ///   join(plan, call)                    before an anchor: adds itself to the call
 ///   join(tail, &inputs...) -> tail      after an anchor: adds itself to the call's epilogue; the input
 ///                                       that is never stored is null
+/// One that has a role, but sometimes cannot play it, says when with `stands_alone(plan)`.
 template <fixed_string Name, role Role, class Output, class... Inputs>
 struct model_op : operation<Name, reads<Inputs...>, writes<Output>> {
   static constexpr role fusion_role = Role;
   static constexpr std::string_view output_name = Output::name.view();
+  static constexpr std::array<std::string_view, sizeof...(Inputs)> input_names{Inputs::name.view()...};
+  using output_type = typename Output::type;
 
   static auto inputs(const auto& state) { return std::tuple(state.get(key_name<Inputs::name>{})...); }
   static void set_output(auto& state, typename Output::type value) {

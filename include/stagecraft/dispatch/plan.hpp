@@ -1,8 +1,8 @@
 #pragma once
 
 #include <cstddef>
-#include <functional>
 #include <limits>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -10,59 +10,106 @@
 #include "stagecraft/core/kv_cache.hpp"
 #include "stagecraft/core/profiler.hpp"
 #include "stagecraft/core/tensor.hpp"
+#include "stagecraft/dispatch/bound_kernel.hpp"
 
 namespace stagecraft {
+
+/// The bytes that a group moves.
+struct traffic {
+  std::size_t weights = 0;
+  std::size_t each_token = 0;
+  std::size_t each_output = 0;
+  std::size_t each_cached_token = 0;
+
+  friend bool operator==(const traffic&, const traffic&) = default;
+};
 
 /// Operations that were lowered together, and the kernels that they became.
 struct lowered_group {
   std::string name;  ///< The operations' debug names, joined by "+".
   std::vector<std::string_view> kernels;
+  bool on_host = false;  ///< It runs as its native twin, on copies of its inputs.
+  traffic bytes = {};
 
   friend bool operator==(const lowered_group&, const lowered_group&) = default;
 };
 
 using lowered_stage = std::vector<lowered_group>;
 
-/// A key whose tensor a plan stores.
+/// A key whose tensor a plan stores. Groups are counted through all stages.
 struct stored_key {
   std::string_view name;
   std::string_view op;  ///< Its writer.
   int layer = -1;       ///< Counts the rounds of the outermost repeats; -1 outside them.
   tensor values;
   std::size_t launches = 0;  ///< How many have run when it is written.
+  int order = 0;             ///< Its writer's place among all operations, fused or not.
+  int group = 0;
+  std::vector<int> readers = {};
+};
+
+/// Where one plan's buffers lie in a block of memory.
+struct plan_layout {
+  std::vector<std::size_t> offsets;  ///< Of each buffer in the arena.
+  std::vector<page_run> pools;       ///< The whole cache. The first is `batch_view::history`.
+};
+
+/// One step, as the back end's kernels and as the twins on the host see it.
+struct running_step {
+  any_step own;
+  any_step twin = {};
+  std::size_t cached_tokens = 0;  ///< Of all its sequences, with the new ones.
 };
 
 /// One regime's flat list of launches.
-template <class Backend>
 struct plan {
-  using step = typename Backend::step;
-
-  struct bound_kernel {
-    std::function<void(const step&)> run;
+  struct launch {
+    bound_kernel kernel;
     row_kind rows;  ///< A step with no outputs skips the kernels that work on them.
+    bool on_twin;
   };
 
-  std::vector<bound_kernel> launches;
+  std::vector<launch> launches;
   std::vector<lowered_stage> stages;  ///< Names the launches, in order.
-  std::vector<std::size_t> offsets;   ///< Of each buffer in the arena.
   std::vector<stored_key> keys;
-  std::vector<page_run> pools;  ///< The whole cache. The first is `batch_view::history`.
+  plan_layout own;
+  plan_layout twin;
   /// The first planned length whose keys differ from those of shorter sequences.
   int special_length = std::numeric_limits<int>::max();
   tensor logits;
 
+  void run(const running_step& step, std::size_t first, std::size_t end) const {
+    for (const launch& next : std::span(launches).subspan(first, end - first)) {
+      if (next.rows == row_kind::tokens || step.own.batch->outputs > 0)
+        next.kernel(next.on_twin ? step.twin : step.own);
+    }
+  }
+
   /// With a profiler, each stage and each group gets a range.
-  void run(const step& batch, profiler* ranges) const {
-    auto launch = launches.begin();
+  void run(const running_step& step, profiler* ranges) const {
+    if (ranges == nullptr) return run(step, 0, launches.size());
+    std::size_t first = 0;
     for (std::size_t stage = 0; stage < stages.size(); ++stage) {
       const profile_range stage_range(ranges, "primary", std::to_string(stage));
       for (const lowered_group& group : stages[stage]) {
-        const profile_range group_range(ranges, "", group.name);
-        for (std::size_t i = 0; i < group.kernels.size(); ++i, ++launch) {
-          if (launch->rows == row_kind::tokens || batch.batch.outputs > 0) launch->run(batch);
-        }
+        run_profiled(step, group, first, *ranges);
+        first += group.kernels.size();
       }
     }
+  }
+
+ private:
+  void run_profiled(const running_step& step, const lowered_group& group, std::size_t first,
+                    profiler& ranges) const {
+    const profile_range range(&ranges, "", group.name);
+    const std::size_t end = first + group.kernels.size();
+    const batch_view& batch = *step.own.batch;
+    const bool idle = first == end || (batch.outputs == 0 && launches[end - 1].rows == row_kind::outputs);
+    if (idle || !ranges.measures()) return run(step, first, end);
+    ranges.measured({group.name, batch.tokens, step.own.link->seconds_of([&] { run(step, first, end); }),
+                     group.bytes.weights + (group.bytes.each_token * batch.tokens) +
+                         (group.bytes.each_output * batch.outputs) +
+                         (group.bytes.each_cached_token * step.cached_tokens)});
   }
 };
 

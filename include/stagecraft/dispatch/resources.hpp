@@ -1,7 +1,9 @@
 #pragma once
 
 #include <algorithm>
+#include <compare>
 #include <cstddef>
+#include <cstdint>
 #include <map>
 #include <string>
 #include <utility>
@@ -24,6 +26,20 @@ struct memory_need {
   [[nodiscard]] std::size_t total() const { return block_bytes() + other_bytes; }
 
   friend bool operator==(const memory_need&, const memory_need&) = default;
+};
+
+/// A tensor of the checkpoint that every back end keeps in fp32, in its stored order.
+struct table_request {
+  std::string name;
+  std::vector<std::int64_t> shape;
+
+  [[nodiscard]] std::size_t size() const {
+    std::size_t count = 1;
+    for (const std::int64_t extent : shape) count *= extent;
+    return count;
+  }
+
+  friend auto operator<=>(const table_request&, const table_request&) = default;
 };
 
 /// A model's one block of memory: weights, then the arena, then the KV cache. Every plan is made twice. The
@@ -52,6 +68,10 @@ class resources {
     return static_cast<const float*>(at(reserve(constants_, table, table.size() * sizeof(float))));
   }
 
+  const float* table(const table_request& request) {
+    return static_cast<const float*>(at(reserve(tables_, request, sizeof(float) * request.size())));
+  }
+
   /// Memory that starts as zeros, and that every kernel using it leaves so.
   void* zeros(std::size_t bytes) { return at(reserve(zeros_, bytes, bytes)); }
 
@@ -70,9 +90,12 @@ class resources {
     return all;
   }
 
-  /// Calls `store(address, table)` for each constant table.
-  void store_constants(auto store) const {
-    for (const auto& [table, offset] : constants_) store(at(offset), table);
+  [[nodiscard]] const std::map<table_request, std::size_t>& tables() const { return tables_; }
+
+  /// Calls `store(address, values)` for each constant, and for each table, whose values `read` gives.
+  void store_floats(auto read, auto store) const {
+    for (const auto& [values, offset] : constants_) store(at(offset), values);
+    for (const auto& [request, offset] : tables_) store(at(offset), read(request));
   }
 
  private:
@@ -94,6 +117,7 @@ class resources {
   memory_need need_;
   std::map<weight_request, std::size_t> weights_;
   std::map<std::vector<float>, std::size_t> constants_;
+  std::map<table_request, std::size_t> tables_;
   std::map<std::size_t, std::size_t> zeros_;
   std::byte* base_ = nullptr;
 };

@@ -14,21 +14,24 @@ struct target {
   bool fuse = false;
   int few_tokens = 0;         ///< Up to this many tokens, a linear streams its weights once.
   int widest_fused_norm = 0;  ///< The widest norm that such a linear has room for.
+  bool on_gpu = false;
 };
 
 /// A kind of batch that gets a plan of its own.
 struct regime {
   bool few_tokens = false;
   bool one_token_each = false;  ///< Each sequence has one new token, and each token an output.
+  bool one_token = false;       ///< Only compile mode plans for this apart.
 
-  static constexpr int count = 4;
+  static constexpr int count = 5;
 
-  static regime at(int index) { return {(index & 1) != 0, (index & 2) != 0}; }
+  static regime single() { return {true, true, true}; }
+  static regime at(int index) { return index == 4 ? single() : regime{(index & 1) != 0, (index & 2) != 0}; }
   static regime of(const batch_shape& batch, const target& device) {
     return {batch.tokens <= device.few_tokens,
             batch.tokens == batch.sequences && batch.tokens == batch.outputs};
   }
-  [[nodiscard]] int index() const { return (few_tokens ? 1 : 0) + (one_token_each ? 2 : 0); }
+  [[nodiscard]] int index() const { return one_token ? 4 : (few_tokens ? 1 : 0) + (one_token_each ? 2 : 0); }
 };
 
 }  // namespace stagecraft

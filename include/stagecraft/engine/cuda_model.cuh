@@ -15,8 +15,9 @@
 #include <vector>
 
 #include "stagecraft/dispatch/nvtx_profiler.cuh"
-#include "stagecraft/engine/lowered_model.hpp"
-#include "stagecraft/engine/packed_batch.hpp"
+#include "stagecraft/engine/cuda_link.cuh"
+#include "stagecraft/engine/host_batch.hpp"
+#include "stagecraft/engine/host_block.hpp"
 #include "stagecraft/engine/step_graphs.cuh"
 #include "stagecraft/engine/tracer.hpp"
 #include "stagecraft/kernels/cuda/transfer.cuh"
@@ -24,12 +25,13 @@
 namespace stagecraft {
 
 /// Runs a model's plans on one stream of one GPU. Two steps can be queued, so the host prepares the next
-/// while the GPU works; a step of decoding sequences is one graph launch.
-template <class Backend>
+/// while the GPU works; a step of decoding sequences is one graph launch. A model with twins on the host
+/// does neither. It is a template so that only a file that uses it compiles its kernels.
+template <class Step>
 class cuda_model final : public model {
  public:
   /// The device must be current.
-  cuda_model(const model_definition<Backend>& definition, const tensor_source& source,
+  cuda_model(const model_definition& definition, const tensor_source& source,
              const load_options& options)
       : device_(options.device),
         own_stream_(cuda_kernels::make_stream()),
@@ -38,17 +40,21 @@ class cuda_model final : public model {
         capturing_(own_stream_.get(), cuda_kernels::chaining::on),
         nvtx_(nvtx_profiler::from_environment()),
         ranges_(options.ranges != nullptr ? options.ranges : nvtx_.get()),
-        eager_(options.eager || ranges_ != nullptr),
         lowered_(lower(definition, source, options)),
+        eager_(options.eager || ranges_ != nullptr || lowered_.has_twins()),
         info_(lowered_.info()) {
-    info_.queue_depth = depth;
-    const weight_loader loader(source, definition.names);
-    lowered_.check(loader);
+    info_.queue_depth = lowered_.has_twins() ? 1 : depth;
+    const model_weights loader(source, definition.names);
+    loader.check_all(lowered_.memory());
+    loader.check_all(lowered_.twin_memory());
     const allocator memory = stream_ordered(options.memory);
     memory_ = allocate(memory, info_.memory.block_bytes());
     cuda_kernels::check(cudaMemsetAsync(memory_.get(), 0, info_.memory.weight_bytes, stream_),
                         "clearing memory");
-    lowered_.place(memory_.get());
+    twins_ = {lowered_, {}};
+    lowered_.place(memory_.get(), twins_.get());
+    twins_.load(lowered_, loader, options);
+    if (lowered_.has_twins()) twin_batch_.emplace(info_);
 
     const std::size_t block_bytes = batch_bytes(info_.limits, info_.vocab_size);
     const std::size_t result_bytes = sizeof(output_result) * info_.limits.outputs;
@@ -77,7 +83,7 @@ class cuda_model final : public model {
   }
 
   /// Sizes a model for the current device.
-  static lowered_model<Backend> lower(const model_definition<Backend>& definition,
+  static lowered_model lower(const model_definition& definition,
                                       const tensor_source& source, const load_options& options) {
     const auto other_bytes = [vocabulary = definition.vocab_size, options](
                                  const batch_limits& limits, std::size_t weight_bytes, std::size_t launches) {
@@ -94,7 +100,7 @@ class cuda_model final : public model {
   [[nodiscard]] const model_info& info() const override { return info_; }
 
   void submit(std::span<const chunk> chunks) override {
-    require(queued_ < depth, "step: the queue is full; wait for a step first");
+    require(queued_ < info_.queue_depth, "step: the queue is full; wait for a step first");
     const cuda_kernels::device_scope scope(device_);
     const int index = (oldest_ + queued_) % depth;
     slot& current = slots_.at(index);
@@ -104,7 +110,7 @@ class cuda_model final : public model {
     if (decodes) newest_ = step_graphs::shape_for(newest_, info_.limits, info_.max_context);
     packer_.pack(chunks, newest_, info_, current.block, static_cast<const std::byte*>(batch_.get()));
     const auto enqueue = [&](cuda_kernels::launcher& queue) {
-      lowered_.plan_for(newest_).run(begin(newest_, current, queue), ranges_);
+      lowered_.plan_for(newest_).run(begin(chunks, newest_, current, queue), ranges_);
     };
     if (cudaGraphExec_t graph =
             decodes ? graphs_.find(newest_, index, capturing_.stream(), [&] { enqueue(capturing_); })
@@ -122,6 +128,7 @@ class cuda_model final : public model {
     const slot& oldest = slots_.at(std::exchange(oldest_, (oldest_ + 1) % depth));
     --queued_;
     cuda_kernels::check(cudaEventSynchronize(oldest.finished.get()), "running a step");
+    if (twin_batch_) share_sampled(oldest);
     return {oldest.results, oldest.results + oldest.outputs};
   }
 
@@ -132,8 +139,9 @@ class cuda_model final : public model {
   std::vector<float> logits(int first, int count) override {
     require_outputs(first, count, newest_);
     std::vector<float> all(static_cast<std::size_t>(count) * info_.vocab_size);
-    read(all.data(), lowered_.plan_for(newest_).logits.template row<float>(first),
-         all.size() * sizeof(float));
+    const cuda_kernels::device_scope scope(device_);
+    link_.copy(all.data(), lowered_.plan_for(newest_).logits.template row<float>(first),
+               all.size() * sizeof(float), cudaMemcpyDeviceToHost);
     return all;
   }
 
@@ -144,21 +152,21 @@ class cuda_model final : public model {
     direct_.break_chain();
     direct_.launch(cuda_kernels::copy_page_kernel<1024>, {dim3(lowered_.pools().size()), 1024},
                    static_cast<const page_run*>(pools_.get()), lowered_.cache(), from, to);
+    twins_.copy_page(lowered_, from, to);
   }
 
   std::vector<tapped_key> trace(const chunk& part, std::span<const tap> taps) override {
     require(queued_ == 0, "trace: a step is queued");
     const cuda_kernels::device_scope scope(device_);
     newest_ = {};
-    return trace_chunk<Backend>(
+    return trace_chunk(
         lowered_, part, taps,
         [&](const chunk& piece) {
           const batch_shape shape = packer_.measure({&piece, 1}, info_);
           packer_.pack({&piece, 1}, shape, info_, slots_[0].block,
                        static_cast<const std::byte*>(batch_.get()));
-          return begin(shape, slots_[0], direct_);
-        },
-        [&](void* target, const void* source, std::size_t bytes) { read(target, source, bytes); });
+          return begin({&piece, 1}, shape, slots_[0], direct_);
+        });
   }
 
  private:
@@ -196,7 +204,7 @@ class cuda_model final : public model {
     }
   };
 
-  static target describe(const model_definition<Backend>& definition, const tensor_source& source,
+  static target describe(const model_definition& definition, const tensor_source& source,
                          const load_options& options) {
     target device = gpu_layout::describe(options.type.value_or(element_type::bf16),
                                          cuda_kernels::launcher(nullptr).shared_bytes());
@@ -245,9 +253,9 @@ class cuda_model final : public model {
         }};
   }
 
-  void load_weights(const weight_loader& loader, std::byte* host, const buffer& device,
+  void load_weights(const model_weights& loader, std::byte* host, const buffer& device,
                     std::size_t staging_bytes, const load_options& options) {
-    lowered_.memory().store_constants([&](void* address, const std::vector<float>& table) {
+    loader.load_floats(lowered_.memory(), [&](void* address, const std::vector<float>& table) {
       cuda_kernels::check(cudaMemcpyAsync(address, table.data(), table.size() * sizeof(float),
                                           cudaMemcpyHostToDevice, stream_),
                           "copying a table");
@@ -262,15 +270,16 @@ class cuda_model final : public model {
     cuda_kernels::check(cudaStreamSynchronize(stream_), "loading weights");
   }
 
-  void read(void* target, const void* source, std::size_t bytes) const {
+  /// Either side may have drawn the tokens, and either may look them up in the next step.
+  void share_sampled(const slot& done) {
     const cuda_kernels::device_scope scope(device_);
-    cuda_kernels::check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToHost, stream_),
-                        "copying results");
-    cuda_kernels::check(cudaStreamSynchronize(stream_), "running a step");
+    const batch_view& batch = twin_batch_->view();
+    for (int output = 0; output < done.outputs; ++output) batch.publish(output, done.results[output].token);
+    link_.copy(sampled_.get(), batch.sampled, sizeof(token_id) * done.outputs, cudaMemcpyHostToDevice);
   }
 
-  /// Launches the copy of a slot's batch, and gives the step that reads it.
-  cuda_kernels::step begin(const batch_shape& shape, const slot& from, cuda_kernels::launcher& queue) {
+  /// Launches the copy of a slot's batch, and gives the step that reads it, which is valid until the next.
+  running_step begin(std::span<const chunk> chunks, const batch_shape& shape, const slot& from, cuda_kernels::launcher& queue) {
     cuda_kernels::batch_transfer transfer{
         reinterpret_cast<const uint4*>(from.block), static_cast<uint4*>(batch_.get()),
         batch_packer::view(shape, from.block), batch_packer::cells(shape, from.block), lowered_.history()};
@@ -282,13 +291,15 @@ class cuda_model final : public model {
     queue.break_chain();
     queue.launch(cuda_kernels::fetch_batch_kernel<fetch_threads>, {dim3(blocks), fetch_threads}, transfer);
     queue.break_chain();
-    cuda_kernels::step step{batch_packer::view(shape, static_cast<const std::byte*>(batch_.get())), &queue};
-    step.batch.history = transfer.history;
-    step.batch.page_tokens = info_.limits.page_tokens;
-    step.batch.sampled = transfer.batch.sampled;
-    step.batch.results = from.results;
-    step.batch.top = from.top;
-    return step;
+    step_ = {batch_packer::view(shape, static_cast<const std::byte*>(batch_.get())), &queue};
+    step_.batch.history = transfer.history;
+    step_.batch.page_tokens = info_.limits.page_tokens;
+    step_.batch.sampled = transfer.batch.sampled;
+    step_.batch.results = from.results;
+    step_.batch.top = from.top;
+    const batch_view* on_host =
+        twin_batch_ ? &twin_batch_->begin(chunks, info_, twins_.history(), from.results, from.top) : nullptr;
+    return {{&step_.batch, &step_, &link_}, {on_host, nullptr, &link_}, cached_tokens(chunks)};
   }
 
   std::optional<cuda_kernels::device_scope> while_dying_;  ///< First, so that it outlasts the handles.
@@ -297,10 +308,11 @@ class cuda_model final : public model {
   cudaStream_t stream_;
   cuda_kernels::launcher direct_;
   cuda_kernels::launcher capturing_;  ///< Never on the caller's stream.
+  cuda_link link_{direct_};
   std::unique_ptr<profiler> nvtx_;
   profiler* ranges_;
+  lowered_model lowered_;
   bool eager_;
-  lowered_model<Backend> lowered_;
   model_info info_;
   // Freeing a device buffer waits for the stream, so what the stream uses is declared before them.
   cuda_kernels::pinned_memory pinned_;
@@ -310,7 +322,10 @@ class cuda_model final : public model {
   buffer batch_;
   buffer sampled_;
   buffer pools_;
+  detail::twin_block twins_;
+  std::optional<host_batch> twin_batch_;
   batch_packer packer_;
+  Step step_;
   batch_shape newest_;
   int oldest_ = 0;
   int queued_ = 0;
@@ -330,20 +345,20 @@ inline std::string find_problem(cuda /*backend*/, const load_options& options) {
 }
 
 template <std::derived_from<cuda> Backend>
-model_info measure_model(const model_definition<Backend>& definition, const tensor_source& source,
+model_info measure_model(Backend /*backend*/, const model_definition& definition, const tensor_source& source,
                          const load_options& options) {
   const cuda_kernels::device_scope scope(options.device);
-  return cuda_model<Backend>::lower(definition, source, options).info();
+  return cuda_model<typename Backend::step>::lower(definition, source, options).info();
 }
 
 template <std::derived_from<cuda> Backend>
-std::unique_ptr<model> make_model(const model_definition<Backend>& definition, const tensor_source& source,
+std::unique_ptr<model> make_model(Backend /*backend*/, const model_definition& definition, const tensor_source& source,
                                   const load_options& options) {
   require(options.stream != cudaStreamPerThread,
           "cudaStreamPerThread is another stream in each thread; pass a stream that you made");
   const cuda_kernels::device_scope scope(options.device);
   cuda_kernels::check(cudaSetDevice(options.device), "selecting the device");
-  return std::make_unique<cuda_model<Backend>>(definition, source, options);
+  return std::make_unique<cuda_model<typename Backend::step>>(definition, source, options);
 }
 
 }  // namespace stagecraft

@@ -1,57 +1,52 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
-#include <cstring>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "stagecraft/engine/lowered_model.hpp"
-#include "stagecraft/engine/packed_batch.hpp"
+#include "stagecraft/engine/host_batch.hpp"
+#include "stagecraft/engine/host_block.hpp"
+#include "stagecraft/engine/host_link.hpp"
 #include "stagecraft/engine/tracer.hpp"
 #include "stagecraft/kernels/cpu/runtime.hpp"
 
 namespace stagecraft {
 
 /// Runs a model's plans on the host, for `native` or `cpu`. A step is done by the time `submit` returns.
-template <class Backend>
+template <class Runtime>
 class host_model final : public model {
  public:
-  host_model(const model_definition<Backend>& definition, const tensor_source& source,
+  host_model(const model_definition& definition, const tensor_source& source,
              const load_options& options)
       : lowered_(lower(definition, source, options)),
         runtime_(info().type, thread_count(options), options.instructions),
         ranges_(options.ranges),
-        block_(batch_packer::most_bytes(info().limits, info().vocab_size)),
-        sampled_(info().limits.outputs),
+        batch_(info()),
         results_(info().limits.outputs),
         top_(results_.size() * most_top_logprobs) {
-    const weight_loader loader(source, definition.names);
-    lowered_.check(loader);
-    const memory_need& need = info().memory;
-    memory_ = options.memory.allocate ? allocate(options.memory, need.block_bytes())
-                                      : map_zeros(need.block_bytes(), need.weight_bytes + need.arena_bytes);
-    if (options.memory.allocate) std::memset(memory_.get(), 0, need.weight_bytes);
-    lowered_.place(memory_.get());
-    lowered_.memory().store_constants([](void* address, const std::vector<float>& table) {
-      std::ranges::copy(table, static_cast<float*>(address));
-    });
-    loader.load(
-        lowered_.memory().weights_to_load(), thread_count(options), options.events,
-        [this] { return sink{runtime_}; }, cached_piece_bytes);
+    const model_weights stored(source, definition.names);
+    stored.check_all(lowered_.memory());
+    stored.check_all(lowered_.twin_memory());
+    memory_ = detail::allocate_host_block(info().memory, options.memory);
+    twins_ = {lowered_, options.memory};
+    lowered_.place(memory_.get(), twins_.get());
+    twins_.load(lowered_, stored, options);
+    detail::load_host_block(lowered_.memory(), stored, options,
+                            [this](const weight_piece& piece, const std::byte* bytes) { runtime_.store(piece, bytes); });
   }
 
-  static lowered_model<Backend> lower(const model_definition<Backend>& definition,
-                                      const tensor_source& source, const load_options& options) {
+  static lowered_model lower(const model_definition& definition, const tensor_source& source,
+                             const load_options& options) {
     const auto other_bytes = [vocabulary = definition.vocab_size, threads = thread_count(options)](
                                  const batch_limits& limits, std::size_t weight_bytes,
                                  std::size_t /*launches*/) {
       return batch_packer::most_bytes(limits, vocabulary) +
              (weight_loader::piece_bytes * weight_loader::threads_for(weight_bytes, threads)) +
-             runtime::scratch_bytes(threads);
+             Runtime::scratch_bytes(threads);
     };
     return {definition, describe(definition, source, options), options, available_host_bytes(), other_bytes};
   }
@@ -60,7 +55,7 @@ class host_model final : public model {
 
   void submit(std::span<const chunk> chunks) override {
     require(!pending_, "step: the queue is full; wait for a step first");
-    const auto step = begin(chunks);
+    const running_step step = begin(chunks);
     lowered_.plan_for(shape_).run(step, ranges_);
     pending_ = true;
   }
@@ -83,63 +78,41 @@ class host_model final : public model {
   void copy_page(int from, int to) override {
     require_page(from, info());
     require_page(to, info());
-    for (const page_run& pool : lowered_.pools())
-      std::memmove(lowered_.cache() + pool.start_of(to), lowered_.cache() + pool.start_of(from),
-                   pool.page_bytes);
+    detail::copy_host_page(lowered_.cache(), lowered_.pools(), from, to);
+    twins_.copy_page(lowered_, from, to);
   }
 
   std::vector<tapped_key> trace(const chunk& part, std::span<const tap> taps) override {
     require(!pending_, "trace: a step is queued");
-    std::vector<tapped_key> keys = trace_chunk<Backend>(
-        lowered_, part, taps, [&](const chunk& piece) { return begin({&piece, 1}); },
-        [](void* target, const void* source, std::size_t bytes) { std::memcpy(target, source, bytes); });
+    std::vector<tapped_key> keys =
+        trace_chunk(lowered_, part, taps, [&](const chunk& piece) { return begin({&piece, 1}); });
     shape_ = {};
     return keys;
   }
 
  private:
-  using runtime = typename Backend::runtime;
-
-  typename Backend::step begin(std::span<const chunk> chunks) {
-    shape_ = packer_.measure(chunks, info());
-    packer_.pack(chunks, shape_, info(), block_.data(), block_.data());
-    batch_view batch = batch_packer::view(shape_, block_.data());
-    batch.history = lowered_.history();
-    batch.page_tokens = info().limits.page_tokens;
-    batch.sampled = sampled_.data();
-    batch.results = results_.data();
-    batch.top = top_.data();
-    const int* cells = batch_packer::cells(shape_, block_.data());
-    for (int token = 0; token < batch.tokens; ++token) lowered_.history()[cells[token]] = batch.id(token);
-    return runtime_.begin(batch);
+  running_step begin(std::span<const chunk> chunks) {
+    const batch_view& batch = batch_.begin(chunks, info(), lowered_.history(), results_.data(), top_.data());
+    shape_ = batch;
+    step_.emplace(runtime_.begin(batch));
+    return {{&batch, &*step_, &link_}, {&batch, nullptr, &link_}, cached_tokens(chunks)};
   }
 
-  /// Small enough to be packed from the cache that it was read into.
-  static constexpr std::size_t cached_piece_bytes = std::size_t{512} << 10U;
-
-  struct sink {
-    const runtime& target;
-    std::unique_ptr<std::byte[]> bytes =
-        std::make_unique_for_overwrite<std::byte[]>(weight_loader::piece_bytes);
-
-    [[nodiscard]] std::byte* buffer() const { return bytes.get(); }
-    void store(const weight_piece& piece) const { target.store(piece, bytes.get()); }
-  };
-
-  static target describe(const model_definition<Backend>& definition, const tensor_source& source,
+  static target describe(const model_definition& definition, const tensor_source& source,
                          const load_options& options) {
-    const target any = runtime::describe(element_type::f32, options.fuse);
-    return runtime::describe(options.type ? *options.type : stored_type(definition, source, any, options),
+    const target any = Runtime::describe(element_type::f32, options.fuse);
+    return Runtime::describe(options.type ? *options.type : stored_type(definition, source, any, options),
                              options.fuse);
   }
 
-  lowered_model<Backend> lowered_;
-  runtime runtime_;
+  lowered_model lowered_;
+  Runtime runtime_;
   profiler* ranges_;
   buffer memory_;
-  batch_packer packer_;
-  std::vector<std::byte> block_;
-  std::vector<token_id> sampled_;
+  detail::twin_block twins_;
+  host_link link_;
+  host_batch batch_;
+  std::optional<decltype(runtime_.begin({}))> step_;
   std::vector<output_result> results_;
   std::vector<token_logprob> top_;
   batch_shape shape_;
@@ -153,15 +126,15 @@ concept host_backend = requires { typename Backend::runtime; };
 std::string find_problem(host_backend auto /*backend*/, const load_options& /*options*/) { return {}; }
 
 template <host_backend Backend>
-model_info measure_model(const model_definition<Backend>& definition, const tensor_source& source,
+model_info measure_model(Backend /*backend*/, const model_definition& definition, const tensor_source& source,
                          const load_options& options) {
-  return host_model<Backend>::lower(definition, source, options).info();
+  return host_model<typename Backend::runtime>::lower(definition, source, options).info();
 }
 
 template <host_backend Backend>
-std::unique_ptr<model> make_model(const model_definition<Backend>& definition, const tensor_source& source,
-                                  const load_options& options) {
-  return std::make_unique<host_model<Backend>>(definition, source, options);
+std::unique_ptr<model> make_model(Backend /*backend*/, const model_definition& definition,
+                                  const tensor_source& source, const load_options& options) {
+  return std::make_unique<host_model<typename Backend::runtime>>(definition, source, options);
 }
 
 }  // namespace stagecraft

@@ -2,15 +2,18 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "stagecraft/checkpoint/tensor_source.hpp"
 #include "stagecraft/core/buffer.hpp"
 #include "stagecraft/core/element_type.hpp"
 #include "stagecraft/core/observer.hpp"
 #include "stagecraft/core/profiler.hpp"
 #include "stagecraft/dispatch/instruction_set.hpp"
+#include "stagecraft/dispatch/op_choices.hpp"
 
 namespace stagecraft {
 
@@ -54,6 +57,11 @@ struct load_options {
   engine_options engine = {};
   /// Keys that fusion must not hide. `forward` names the few that it cannot reach otherwise.
   std::vector<std::string> taps = {};
+
+  op_choices ops = {};                 ///< Which implementation each operation runs.
+  std::vector<model_edit> edits = {};  ///< From `insert_ops` and `replace_ops`, applied in order.
+  /// Tensors beside the checkpoint's, or in place of them. The last source that has a name gives it.
+  std::vector<std::shared_ptr<const tensor_source>> extra_weights = {};
 };
 
 }  // namespace stagecraft

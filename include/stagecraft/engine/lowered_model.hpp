@@ -13,28 +13,18 @@
 
 #include "stagecraft/checkpoint/weight_loader.hpp"
 #include "stagecraft/dispatch/host.hpp"
-#include "stagecraft/dispatch/planner.hpp"
+#include "stagecraft/dispatch/registrar.hpp"
 #include "stagecraft/engine/load_options.hpp"
 #include "stagecraft/engine/model.hpp"
+#include "stagecraft/engine/model_definition.hpp"
 
 namespace stagecraft {
-
-/// A family's list for one config, with its type erased.
-template <class Backend>
-struct model_definition {
-  std::string_view family;
-  tensor_names names;
-  int vocab_size = 0;
-  int max_positions = 0;
-  std::function<void(planner<Backend>&)> lower;
-};
 
 inline int thread_count(const load_options& options) {
   return options.threads > 0 ? options.threads : host_threads();
 }
 
 /// A model's limits, memory and plans: the part of loading that back ends share.
-template <class Backend>
 class lowered_model {
  public:
   static constexpr int page_tokens = 64;
@@ -43,12 +33,15 @@ class lowered_model {
   using overhead = std::function<std::size_t(const batch_limits&, std::size_t, std::size_t)>;
 
   /// Sizes everything to fit `available_bytes` and the options' limit, or throws. Allocates nothing.
-  lowered_model(const model_definition<Backend>& definition, const target& device,
+  [[gnu::cold]] lowered_model(const model_definition& definition, const target& device,
                 const load_options& options, std::size_t available_bytes, overhead other_bytes = {})
       : lower_(definition.lower),
         other_bytes_(std::move(other_bytes)),
         taps_(options.taps),
-        memory_(device, first_limits(definition, options)) {
+        memory_(device, first_limits(definition, options)),
+        twin_({}, memory_.limits()),
+        rules_{definition.backend, options.ops, options.edits} {
+    choose_kernels(definition, options);
     lower_all();
     const bool limited = options.memory_limit > 0 && options.memory_limit <= available_bytes;
     const std::size_t room = limited ? options.memory_limit : available_bytes;
@@ -70,56 +63,77 @@ class lowered_model {
                                       wanted_context));
     }
     info_ = {.family = definition.family,
-             .backend = Backend::name,
+             .backend = definition.backend.name,
              .type = device.type,
              .vocab_size = definition.vocab_size,
              .max_context = std::min(wanted_context, cache_tokens()),
              .limits = memory_.limits(),
              .memory = need,
-             .special_length = plan_of({}).special_length};
+             .special_length = plan_of({}).special_length,
+             .ops = std::move(info_.ops)};
   }
 
   [[nodiscard]] const model_info& info() const { return info_; }
   [[nodiscard]] const resources& memory() const { return memory_; }
-  [[nodiscard]] const plan<Backend>& plan_of(regime kind) const { return plans_.at(kind.index()); }
-  [[nodiscard]] const plan<Backend>& plan_for(const batch_shape& batch) const {
-    return plan_of(regime::of(batch, memory_.device()));
+  /// The host's memory for the operations that run as their twins.
+  [[nodiscard]] const resources& twin_memory() const { return twin_; }
+  [[nodiscard]] bool has_twins() const { return !info_.ops.on_host.empty(); }
+  [[nodiscard]] const plan& plan_of(regime kind) const { return plans_.at(kind.index()); }
+  [[nodiscard]] const plan& plan_for(const batch_shape& batch) const { return plan_of(regime_of(batch)); }
+
+  [[nodiscard]] regime regime_of(const batch_shape& batch) const {
+    const regime kind = regime::of(batch, memory_.device());
+    const bool is_apart = rules_.choices.compile_mode && kind.one_token_each && batch.tokens == 1;
+    return is_apart ? regime::single() : kind;
   }
 
-  /// Throws unless the checkpoint has every weight, in its shape.
-  void check(const weight_loader& loader) const {
-    for (const auto& [request, view] : memory_.weights_to_load()) loader.check(request);
-  }
-
-  /// Binds the plans to a block of `info().memory.block_bytes()` bytes.
-  void place(void* block) {
+  /// Binds the plans to a block of `info().memory.block_bytes()` bytes and, if it `has_twins`, to one for them.
+  [[gnu::cold]] void place(void* block, void* twin_block) {
     memory_.place(block);
+    twin_.place(twin_block);
     lower_all();
   }
 
   [[nodiscard]] std::byte* cache() { return static_cast<std::byte*>(memory_.cache(0)); }
   [[nodiscard]] token_id* history() { return static_cast<token_id*>(memory_.cache(0)); }
-  [[nodiscard]] const std::vector<page_run>& pools() const { return plan_of({}).pools; }
+  [[nodiscard]] const std::vector<page_run>& pools() const { return plan_of({}).own.pools; }
 
-  /// A plan for any batch that also stores `keys`, and the most tokens that the arena then has room for.
-  std::pair<plan<Backend>, int> plan_with(std::vector<std::string> keys) {
+  /// A plan that also stores `keys`, and the most tokens that the arena then has room for.
+  [[gnu::cold]] std::pair<plan, int> plan_with(regime kind, std::vector<std::string> keys) {
     const std::string names = fmt::format("{}", fmt::join(keys, ", "));
     keys.insert(keys.end(), taps_.begin(), taps_.end());
     for (int rows = memory_.limits().outputs; rows > 0; rows /= 2) {
       resources trial = memory_;
+      resources twin = twin_;
       trial.place(nullptr);
-      plan<Backend> result;
-      lower(trial, {}, result, {keys, rows});
+      twin.place(nullptr);
+      plan result;
+      lower(trial, twin, kind, result, {keys, rows});
       if (trial.need().weight_bytes != memory_.need().weight_bytes) break;
       if (trial.need() != memory_.need()) continue;
-      lower(memory_, {}, result, {keys, rows});
+      lower(memory_, twin_, kind, result, {keys, rows});
       return {std::move(result), rows};
     }
     fail("to tap {}, the weights must be laid out for it: name it in load_options::taps", names);
   }
 
  private:
-  static batch_limits first_limits(const model_definition<Backend>& definition, const load_options& options) {
+  [[gnu::cold]] void choose_kernels(const model_definition& definition, const load_options& options) {
+    routes_ = model_survey(definition, memory_.device(), options).ops;
+    registrar chooser(rules_, memory_.device(), routes_, options.events);
+    chooser.route(routes_);
+    if (options.ops.compile_mode) {
+      single_routes_ = model_survey(definition, memory_.device(), options, regime::single()).ops;
+      chooser.route(single_routes_);
+    }
+    info_.ops = chooser.report();
+    if (!has_twins() || !definition.twin) return;
+    for (const routed_op& op : model_survey(definition.twin(), {}, options).ops) {
+      for (const kernel_request& request : op.requests) rules_.twins.emplace(request.call, request.twin);
+    }
+  }
+
+  static batch_limits first_limits(const model_definition& definition, const load_options& options) {
     require_between("max_context", options.max_context, 0, definition.max_positions);
     require_between("cache_tokens", options.cache_tokens, 0, 1 << 30);
     require_between("max_sequences", options.max_sequences, 1, 4096);
@@ -135,7 +149,7 @@ class lowered_model {
                       options, context_of(definition, options));
   }
 
-  static int context_of(const model_definition<Backend>& definition, const load_options& options) {
+  static int context_of(const model_definition& definition, const load_options& options) {
     return options.max_context > 0 ? options.max_context : definition.max_positions;
   }
 
@@ -160,14 +174,16 @@ class lowered_model {
     memory_need need = memory_.need();
     if (other_bytes_)
       need.other_bytes = other_bytes_(memory_.limits(), need.weight_bytes, plan_of({}).launches.size());
+    if (has_twins() && !memory_.device().on_gpu) need.other_bytes += twin_.need().block_bytes();
     return need;
   }
 
   /// Gives the cache all the room that the rest leaves or, without a limit, half. The rest grows with the
   /// cache, so its size for the least cache and for the wanted one give a first guess.
-  void shrink_cache(std::size_t room, bool limited, const load_options& options, int context) {
+  [[gnu::cold]] void shrink_cache(std::size_t room, bool limited, const load_options& options, int context) {
     const auto resize = [&](int pages) {
       memory_ = resources(memory_.device(), limits_for(pages, options, context));
+      twin_ = resources({}, memory_.limits());
       lower_all();
       return measure().total();
     };
@@ -185,36 +201,30 @@ class lowered_model {
       pages = std::max(least, pages - static_cast<int>(ceil_div(bytes - goal, page_bytes)));
   }
 
-  void lower(resources& memory, regime kind, plan<Backend>& result, const tapping& taps) const {
-    planner<Backend> builder(memory, kind, result, taps);
+  [[gnu::cold]] void lower(resources& memory, resources& twin, regime kind, plan& result, const tapping& taps) const {
+    plan_builder builder(result, memory, twin, kind, rules_, kind.one_token ? single_routes_ : routes_, taps);
     lower_(builder);
+    builder.finish();
   }
 
-  void lower_all() {
+  [[gnu::cold]] void lower_all() {
     for (int i = 0; i < regime::count; ++i) {
       const regime kind = regime::at(i);
-      if (!kind.few_tokens || memory_.device().few_tokens > 0) lower(memory_, kind, plans_.at(i), {taps_});
+      if (kind.one_token ? rules_.choices.compile_mode : !kind.few_tokens || memory_.device().few_tokens > 0)
+        lower(memory_, twin_, kind, plans_.at(i), {taps_});
     }
   }
 
-  std::function<void(planner<Backend>&)> lower_;
+  std::function<void(plan_builder&)> lower_;
   overhead other_bytes_;
   std::vector<std::string> taps_;
   resources memory_;
-  std::array<plan<Backend>, regime::count> plans_;
+  resources twin_;
+  routing rules_;
+  std::vector<routed_op> routes_;
+  std::vector<routed_op> single_routes_;  ///< For one token, in compile mode.
+  std::array<plan, regime::count> plans_;
   model_info info_;
 };
-
-/// The type in which a checkpoint holds the model's matrices. Any valid `device` will do.
-template <class Backend>
-element_type stored_type(const model_definition<Backend>& definition, const tensor_source& source,
-                         const target& device, const load_options& options) {
-  const lowered_model<Backend> trial(definition, device, options, std::numeric_limits<std::size_t>::max());
-  for (const auto& [request, view] : trial.memory().weights_to_load()) {
-    if (request.layout != weight_layout::vector)
-      return weight_loader(source, definition.names).stored_type(request.parts.front().name);
-  }
-  return device.type;
-}
 
 }  // namespace stagecraft

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "stagecraft/core/batch.hpp"
+#include "stagecraft/dispatch/op_choices.hpp"
 #include "stagecraft/dispatch/resources.hpp"
 #include "stagecraft/kernels/common/logit_rules.hpp"
 
@@ -29,12 +30,6 @@ struct chunk {
   logit_rules rules = {};
 };
 
-/// A key to read, in some layers or, if none is named, wherever it is written.
-struct tap {
-  std::string key;
-  std::vector<int> layers = {};
-};
-
 /// The values that one operation wrote to a key.
 struct tapped_key {
   std::string key;
@@ -42,6 +37,19 @@ struct tapped_key {
   int layer = -1;  ///< -1 outside the layers.
   int width = 0;
   std::vector<float> values;  ///< [positions][width]
+  int order = 0;              ///< The operation's place among all the model's, on any back end.
+  std::string group = {};     ///< The operations that it was fused with, joined by "+".
+};
+
+/// A key to read, in some layers or, if none is named, wherever it is written.
+struct tap {
+  /// Stands for every key that fusion leaves stored.
+  static constexpr std::string_view stored_keys = "*";
+
+  std::string key;
+  std::vector<int> layers = {};
+  /// For `model::trace`: another run's keys. Each takes the place of this run's, once that has been read.
+  std::span<const tapped_key> overwrite = {};
 };
 
 struct model_info {
@@ -55,6 +63,7 @@ struct model_info {
   int queue_depth = 1;  ///< How many steps may be submitted and not yet waited for.
   /// From this planned length up, sequences of different planned lengths get different keys.
   int special_length = std::numeric_limits<int>::max();
+  registration ops = {};
 };
 
 /// A loaded model of any family on any back end. One thread at a time may use it.

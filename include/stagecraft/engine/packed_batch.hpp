@@ -33,6 +33,12 @@ inline void require_outputs(int first, int count, const batch_shape& shape) {
           "logits: asked for {} outputs from {}; the step has {}", count, first, shape.outputs);
 }
 
+inline std::size_t cached_tokens(std::span<const chunk> chunks) {
+  std::size_t total = 0;
+  for (const chunk& part : chunks) total += part.start + part.ids.size();
+  return total;
+}
+
 /// Checks a step's chunks and writes them as one block: its length in bytes, then the arrays of a
 /// `batch_view`, then the lists of its rules. Where each array starts depends only on the batch's shape, so a
 /// graph captured for that shape can read any such batch.

@@ -7,9 +7,9 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
-#include "stagecraft/checkpoint/float_conversion.hpp"
 #include "stagecraft/engine/lowered_model.hpp"
 
 namespace stagecraft {
@@ -17,7 +17,7 @@ namespace stagecraft {
 namespace detail {
 
 inline bool wants(const tap& wanted, const stored_key& key) {
-  return wanted.key == key.name &&
+  return (wanted.key == key.name || wanted.key == tap::stored_keys) &&
          (wanted.layers.empty() || std::ranges::count(wanted.layers, key.layer) > 0);
 }
 
@@ -38,48 +38,64 @@ inline void require_stored(std::span<const tap> taps, const std::vector<stored_k
   }
 }
 
+inline void overwrite(std::span<const tap> taps, const stored_key& key, int first, int rows, device_link& link) {
+  for (const tap& one : taps) {
+    const auto other = std::ranges::find(one.overwrite, key.order, &tapped_key::order);
+    if (other == one.overwrite.end()) continue;
+    require(other->width == key.values.width && other->values.size() >= key.values.elements(first + rows),
+            "trace: the values for \"{}\" have another shape", key.name);
+    link.from_host(&other->values[key.values.elements(first)], rows, key.values);
+  }
+}
+
 }  // namespace detail
 
-/// `model::trace` for any back end. `begin(chunk)` gives the step that runs a chunk, and `read(target,
-/// source, bytes)` copies to the host what the kernels so far have written.
-template <class Backend>
-std::vector<tapped_key> trace_chunk(lowered_model<Backend>& lowered, const chunk& whole,
-                                    std::span<const tap> taps,
-                                    const std::function<typename Backend::step(const chunk&)>& begin,
-                                    const std::function<void(void*, const void*, std::size_t)>& read) {
+/// `model::trace` for any back end. `begin(chunk)` gives the step that runs a chunk.
+[[gnu::cold]] inline std::vector<tapped_key> trace_chunk(lowered_model& lowered, const chunk& whole,
+                                                         std::span<const tap> taps,
+                                                         const std::function<running_step(const chunk&)>& begin) {
+  const int size = static_cast<int>(whole.ids.size());
+  const regime kind = lowered.regime_of({.tokens = size, .sequences = 1, .outputs = size});
   std::vector<std::string> names;
-  for (const tap& wanted : taps) names.push_back(wanted.key);
-  const auto [traced, most_rows] = lowered.plan_with(names);
-  detail::require_stored(taps, traced.keys);
-  std::vector<stored_key> wanted{{"logits", "", -1, traced.logits, traced.launches.size()}};
-  for (const stored_key& key : traced.keys) {
-    if (std::ranges::any_of(taps, [&](const tap& one) { return detail::wants(one, key); }))
-      wanted.push_back(key);
+  for (const tap& wanted : taps) {
+    if (wanted.key != tap::stored_keys) names.push_back(wanted.key);
   }
-  std::vector<tapped_key> results;
-  results.reserve(wanted.size());
-  for (const stored_key& key : wanted)
-    results.push_back({std::string(key.name), std::string(key.op), key.layer, key.values.width, {}});
+  const auto [tapping_plan, most_rows] =
+      names.empty() ? std::pair(plan(), lowered.info().limits.outputs) : lowered.plan_with(kind, names);
+  const plan& traced = names.empty() ? lowered.plan_of(kind) : tapping_plan;
+  detail::require_stored(taps, traced.keys);
 
-  for (int first = 0; first < std::ssize(whole.ids); first += most_rows) {
-    const int rows = std::min(most_rows, static_cast<int>(whole.ids.size()) - first);
-    const auto step = begin({.ids = whole.ids.subspan(first, rows),
-                             .start = whole.start + first,
-                             .pages = whole.pages,
-                             .outputs = rows,
-                             .planned_length = whole.planned_length});
+  std::vector<const lowered_group*> groups;
+  for (const lowered_stage& stage : traced.stages) {
+    for (const lowered_group& group : stage) groups.push_back(&group);
+  }
+  std::vector<const stored_key*> wanted;
+  std::vector<tapped_key> results{{"logits", "", -1, traced.logits.width, {}}};
+  for (const stored_key& key : traced.keys) {
+    if (std::ranges::none_of(taps, [&](const tap& one) { return detail::wants(one, key); })) continue;
+    wanted.push_back(&key);
+    results.push_back({std::string(key.name), std::string(key.op), key.layer, key.values.width, {}, key.order,
+                       groups[key.group]->name});
+  }
+
+  for (int first = 0; first < size; first += most_rows) {
+    const int rows = std::min(most_rows, size - first);
+    const running_step step = begin({.ids = whole.ids.subspan(first, rows),
+                                     .start = whole.start + first,
+                                     .pages = whole.pages,
+                                     .outputs = rows,
+                                     .planned_length = whole.planned_length});
     std::size_t launched = 0;
-    for (std::size_t i = 1; i <= wanted.size(); ++i) {  // The logits come last.
-      const stored_key& key = wanted[i % wanted.size()];
-      for (; launched < key.launches; ++launched) traced.launches[launched].run(step);
-      std::vector<float>& values = results[i % wanted.size()].values;
-      const std::size_t count = static_cast<std::size_t>(rows) * key.values.width;
-      values.resize(values.size() + count);
-      std::vector<std::byte> stored(count * size_of(key.values.type));
-      read(stored.data(), key.values.data, stored.size());
-      detail::convert(stored.data(), key.values.type, &values[values.size() - count], element_type::f32,
-                      count);
+    const auto read = [&](const tensor& source, std::size_t launches, std::vector<float>& values) {
+      traced.run(step, std::exchange(launched, launches), launches);
+      values.resize(source.elements(first + rows));
+      step.own.link->to_host(source, rows, &values[source.elements(first)]);
+    };
+    for (std::size_t i = 0; i < wanted.size(); ++i) {
+      read(wanted[i]->values, wanted[i]->launches, results[i + 1].values);
+      detail::overwrite(taps, *wanted[i], first, rows, *step.own.link);
     }
+    read(traced.logits, traced.launches.size(), results.front().values);
   }
   return results;
 }

@@ -37,14 +37,14 @@ class attention : public tensor_op<"attention", role::attention, Out, In> {
     const tensor output = plan.allocate(shape_.query_width(), row_kind::tokens, heads.input.type);
     attention_call<decltype(variant_for(plan))> call{heads.input,       shape_, heads.cache, output,
                                                      variant_for(plan), scale_};
-    constexpr bool on_gpu = Plan::backend::on_gpu;
-    if constexpr (on_gpu) {
+    const bool on_gpu = plan.device().on_gpu;
+    if (on_gpu) {
       call.partials = static_cast<float*>(
           plan.scratch(gpu_layout::attention_partials(shape_, plan.limits()) * sizeof(float)));
       call.counters = static_cast<unsigned*>(
           plan.zeros(gpu_layout::attention_counters(shape_, plan.limits()) * sizeof(unsigned)));
     }
-    if constexpr (Plan::backend::fuses) {
+    if constexpr (Plan::fuses) {
       // With one new token in each sequence, no query needs a key that another block appends.
       if (plan.device().fuse && (plan.kind().one_token_each || !on_gpu)) {
         plan.launch(decode_attention_call<decltype(call.variant)>{call, heads.transform});

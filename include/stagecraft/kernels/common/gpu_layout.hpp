@@ -103,7 +103,8 @@ inline target describe(element_type type, int shared_bytes) {
           .tile_columns = chunk_columns,
           .fuse = true,
           .few_tokens = few_tokens,
-          .widest_fused_norm = (shared_bytes - fixed_bytes) / ((few_tokens + 2) * 2)};
+          .widest_fused_norm = (shared_bytes - fixed_bytes) / ((few_tokens + 2) * 2),
+          .on_gpu = true};
 }
 
 }  // namespace stagecraft::gpu_layout

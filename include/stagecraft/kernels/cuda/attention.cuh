@@ -54,10 +54,10 @@ void attend(const decode_attention_call<Variant>& call, const batch_view& batch,
 }
 
 /// The `attend` for a call's element type and head size. Throws, listing `Sizes`, if it is none of them.
-template <class Call, int... Sizes>
+template <class Backend = cuda, class Call, int... Sizes>
 auto find_attention(const Call& call, std::integer_sequence<int, Sizes...> /*sizes*/) {
   using function = void (*)(const Call&, const batch_view&, launcher&);
-  const function found = for_type(call.input.type, [&]<class T>(T) {
+  const function found = for_type<Backend>(call.input.type, [&]<class T>(T) {
     function match = nullptr;
     ((call.shape.head_size == Sizes ? match = static_cast<function>(&attend<T, Sizes>) : match), ...);
     return match;
@@ -72,7 +72,7 @@ auto find_attention(const Call& call, std::integer_sequence<int, Sizes...> /*siz
 template <std::derived_from<cuda> Backend, class Call>
   requires std::derived_from<Call, attention_call<decltype(Call::variant)>>
 auto kernel_for(Backend /*backend*/, const Call& call) {
-  const auto launch = cuda_kernels::find_attention(call, typename Backend::head_sizes{});
+  const auto launch = cuda_kernels::find_attention<Backend>(call, typename Backend::head_sizes{});
   return [launch](const Call& bound, const cuda_kernels::step& on) { launch(bound, on.batch, *on.queue); };
 }
 

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <map>
+#include <string_view>
 #include <type_traits>
 #include <utility>
 
@@ -44,6 +45,9 @@ class launcher {
 
   /// The next kernel starts only when all before it is done.
   void break_chain() { chained_ = false; }
+
+  /// Throws if a kernel that was launched on the stream by other means could not start.
+  static void check_launches(std::string_view what) { check(cudaGetLastError(), what); }
 
   template <class... Parameters>
   void launch(void (*kernel)(Parameters...), const launch_shape& shape,
@@ -102,9 +106,15 @@ struct step {
 };
 
 /// Returns `pick(T{})` for the 16-bit type `T` that `type` names.
+template <class Backend = cuda>
 auto for_type(element_type type, auto pick) {
   require(type != element_type::f32, "cuda: this kernel takes bfloat16 or float16, not float32");
-  return type == element_type::bf16 ? pick(__nv_bfloat16{}) : pick(__half{});
+  if constexpr (Backend::has_bf16 && Backend::has_f16) {
+    return type == element_type::bf16 ? pick(__nv_bfloat16{}) : pick(__half{});
+  } else {
+    require((type == element_type::bf16) == Backend::has_bf16, "cuda: this build has no kernels for {}", name_of(type));
+    return pick(std::conditional_t<Backend::has_bf16, __nv_bfloat16, __half>{});
+  }
 }
 
 }  // namespace stagecraft::cuda_kernels

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <concepts>
+
 #include "stagecraft/kernels/cuda/hopper_linear.cuh"
 #include "stagecraft/kernels/cuda/linear_few.cuh"
 #include "stagecraft/kernels/cuda/linear_many.cuh"
@@ -22,11 +24,11 @@ void launch_linear(const linear_call<Tail>& call, const step& on) {
 
 }  // namespace cuda_kernels
 
-template <class Tail>
-auto kernel_for(cuda /*backend*/, const linear_call<Tail>& call) {
+template <std::derived_from<cuda> Backend, class Tail>
+auto kernel_for(Backend /*backend*/, const linear_call<Tail>& call) {
   using namespace cuda_kernels;
   require_whole_vectors("linear", call.input);
-  return for_type(call.input.type, []<class T>(T) { return &launch_linear<T, Tail>; });
+  return for_type<Backend>(call.input.type, []<class T>(T) { return &launch_linear<T, Tail>; });
 }
 
 }  // namespace stagecraft

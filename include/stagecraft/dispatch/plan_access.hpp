@@ -1,0 +1,126 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <limits>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "stagecraft/core/kv_cache.hpp"
+#include "stagecraft/core/require.hpp"
+#include "stagecraft/dispatch/plan.hpp"
+#include "stagecraft/dispatch/resources.hpp"
+#include "stagecraft/graph/memory_plan.hpp"
+
+namespace stagecraft {
+
+/// What a plan must show of its work.
+struct tapping {
+  std::span<const std::string> keys = {};  ///< Fusion may not hide these.
+  int most_rows = std::numeric_limits<int>::max();
+};
+
+namespace detail {
+
+/// A plan's part of one block of memory: the back end's, or the host's for twins.
+struct plan_side {
+  resources& memory;
+  plan_layout& layout;
+  std::vector<lifetime> buffers = {};
+  std::size_t cache_bytes = 0;
+};
+
+/// A plan being written.
+struct plan_draft {
+  plan& result;
+  regime kind;
+  tapping taps;
+  bool compile_mode;
+  plan_side own;
+  plan_side twin;
+  bool on_twin = false;
+  target device = own.memory.device();  ///< As the current operation sees it.
+  int now = -1;                         ///< The current group.
+  traffic bytes = {};                   ///< Of that group.
+  tensor first_input = {};              ///< Of that group, in the back end's memory.
+};
+
+}  // namespace detail
+
+/// What an operation may ask of the plan that it is lowered into.
+class plan_access {
+ public:
+  explicit plan_access(detail::plan_draft& draft) : draft_(&draft) {}
+
+  [[nodiscard]] const target& device() const { return draft_->device; }
+  [[nodiscard]] const batch_limits& limits() const { return draft_->own.memory.limits(); }
+  [[nodiscard]] regime kind() const { return draft_->kind; }
+  [[nodiscard]] bool compile_mode() const { return draft_->compile_mode; }
+
+  [[gnu::cold]] weight_view weight(const weight_request& request) {
+    draft_->bytes.weights += size_of(device().type) * request.rows() * request.columns;
+    return side().memory.weight(request);
+  }
+  [[gnu::cold]] const void* vector(const weights& name, int size) {
+    return weight({{{name.name(), size}}}).data;
+  }
+  const float* table(const table_request& request) { return side().memory.table(request); }
+  const float* constant(const std::vector<float>& values) { return side().memory.constant(values); }
+  void* zeros(std::size_t bytes) { return side().memory.zeros(bytes); }
+
+  /// Arena memory for the current operation alone.
+  [[gnu::cold]] void* scratch(std::size_t bytes) {
+    detail::plan_side& to = side();
+    to.buffers.push_back({bytes, draft_->now, draft_->now});
+    return to.memory.placed() ? to.memory.arena(to.layout.offsets[to.buffers.size() - 1]) : nullptr;
+  }
+
+  /// A tensor in the arena, which lives until the last operation that reads it.
+  [[gnu::cold]] tensor allocate(int width, row_kind rows, element_type type) {
+    int most = std::min(rows == row_kind::tokens ? limits().tokens : limits().outputs, draft_->taps.most_rows);
+    if (kind().few_tokens) most = std::min(most, std::max(draft_->own.memory.device().few_tokens, 1));
+    void* data = scratch(static_cast<std::size_t>(most) * width * size_of(type));
+    return {data, width, type, rows, static_cast<int>(side().buffers.size()) - 1};
+  }
+  tensor allocate_like(const tensor& other) { return allocate(other.width, other.rows, other.type); }
+
+  /// Memory with `bytes`, a multiple of 16, for each page of the cache, which follows the page when the engine
+  /// shares or copies it. It has one page more than the limit, for the rows that pad a batch.
+  [[gnu::cold]] void* for_each_page(std::size_t bytes) {
+    detail::plan_side& to = side();
+    const page_run& pool = to.layout.pools.emplace_back(page_run{to.cache_bytes, bytes});
+    to.cache_bytes = round_up(pool.start_of(limits().pages + 1), buffer_alignment);
+    return to.memory.cache(pool.offset);
+  }
+
+  /// The same, with `token_bytes` for each token.
+  void* paged(std::size_t token_bytes) {
+    draft_->bytes.each_cached_token += token_bytes;
+    return for_each_page(token_bytes * limits().page_tokens);
+  }
+
+  /// The next layer of the KV cache.
+  kv_cache_view cache(const head_shape& shape) {
+    const std::size_t bytes = shape.kv_width() * size_of(device().type);
+    return {paged(bytes), paged(bytes), shape.kv_heads, shape.head_size, limits().page_tokens};
+  }
+
+  /// Says that a sequence planned to reach `length` gets other keys than a shorter one, so they share none.
+  void differ_from_length(int length) {
+    draft_->result.special_length = std::min(draft_->result.special_length, length);
+  }
+
+  /// Keeps `logits`, the operation's first input, readable after the step.
+  void expose_logits(const tensor& logits) {
+    const tensor& kept = draft_->result.logits = draft_->on_twin ? draft_->first_input : logits;
+    draft_->own.buffers[kept.buffer].last = std::numeric_limits<int>::max();
+  }
+
+ private:
+  detail::plan_side& side() { return draft_->on_twin ? draft_->twin : draft_->own; }
+
+  detail::plan_draft* draft_;
+};
+
+}  // namespace stagecraft

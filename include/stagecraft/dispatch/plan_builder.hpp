@@ -1,0 +1,229 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <span>
+#include <string_view>
+#include <typeindex>
+#include <utility>
+#include <vector>
+
+#include "stagecraft/dispatch/edit_sites.hpp"
+#include "stagecraft/dispatch/plan_access.hpp"
+#include "stagecraft/dispatch/routing.hpp"
+
+namespace stagecraft {
+
+/// An operation in a list, with its types erased.
+struct op_view {
+  static constexpr std::size_t most_inputs = 8;
+
+  std::string_view name;
+  std::string_view key;  ///< That it writes.
+  std::span<const std::string_view> input_keys;
+  std::array<const tensor*, most_inputs> inputs;  ///< Null for one that is no tensor, or is never stored.
+  bool is_plain = true;                           ///< Its keys hold only tensors and token ids.
+  bool stands_alone = false;
+};
+
+/// Writes one regime's plan, operation by operation; `planner` feeds it. Given no routed operations, it
+/// surveys instead: it fuses nothing, binds no kernel, and lists the operations for the registrar.
+class plan_builder {
+ public:
+  [[gnu::cold]] plan_builder(plan& result, resources& own, resources& twin, regime kind, const routing& rules,
+                             std::span<const routed_op> routes, const tapping& taps)
+      : draft_{result, kind, taps, rules.choices.compile_mode, {own, result.own}, {twin, result.twin}},
+        rules_(rules),
+        routes_(routes),
+        edits_(rules.edits) {
+    result.launches.clear();
+    result.stages.clear();
+    result.keys.clear();
+    result.own.pools.clear();
+    result.twin.pools.clear();
+    for (const bool on_twin : std::array{true, false}) {
+      draft_.on_twin = on_twin;
+      access().paged(sizeof(token_id));
+    }
+  }
+  plan_builder(const plan_builder&) = delete;
+  plan_builder& operator=(const plan_builder&) = delete;
+  ~plan_builder() = default;
+
+  /// Places the buffers. Returns the operations, if it surveyed them.
+  [[gnu::cold]] std::vector<routed_op> finish() {
+    edits_.require_all_applied();
+    for (detail::plan_side* side : std::array{&draft_.own, &draft_.twin}) {
+      memory_plan arena = plan_memory(side->buffers, buffer_alignment);
+      side->layout.offsets = std::move(arena.offsets);
+      side->memory.grow(arena.bytes, side->cache_bytes);
+    }
+    return std::move(surveyed_);
+  }
+
+  [[nodiscard]] plan_access access() { return plan_access(draft_); }
+  /// Names the kernels that the current operation needs.
+  [[nodiscard]] std::type_index step() const { return draft_.on_twin ? step_of<native>() : rules_.backend.step; }
+
+  void yield() { stage_open_ = false; }
+
+  void round(bool begins) {
+    if (edits_.inside()) return;
+    if (begins && depth_ == 0) ++layer_;
+    if (depth_ == (begins ? 0 : 1)) edits_.forget();
+    depth_ += begins ? 1 : -1;
+  }
+
+  /// Whether the next operations can be one group.
+  [[gnu::cold]] [[nodiscard]] bool can_fuse(std::span<const op_view> members) const {
+    if (surveying() || !draft_.own.memory.device().fuse) return false;
+    for (std::size_t i = 0; i < members.size(); ++i) {
+      const routed_op& route = routes_[order_ + i];
+      const std::string_view key = members[i].key;
+      const bool is_needed = std::ranges::count(draft_.taps.keys, key) > 0 || edits_.need(key, layer());
+      if (route.runs != routed_op::place::own || route.replacement >= 0 || members[i].stands_alone ||
+          (is_needed && i + 1 < members.size()))
+        return false;
+    }
+    return true;
+  }
+
+  /// Starts a group, or one operation. False if that is dropped.
+  [[gnu::cold]] bool begin(std::span<const op_view> members) {
+    order_ += members.size();
+    if (surveying()) surveyed_.push_back({members.front().name});
+    for (const op_view& member : members) {
+      for (std::size_t i = 0; i < member.input_keys.size(); ++i) {
+        if (member.inputs[i] != nullptr) edits_.note(member.input_keys[i], *member.inputs[i]);
+      }
+    }
+    if (route().runs == routed_op::place::dropped) return false;
+    ++draft_.now;
+    draft_.bytes = {};
+    draft_.device.fuse = draft_.device.fuse && !surveying() && route().replacement < 0;
+    if (!std::exchange(stage_open_, true)) draft_.result.stages.emplace_back();
+    draft_.result.stages.back().emplace_back();
+    for (const op_view& member : members) {
+      group().name.append(group().name.empty() ? "" : "+").append(member.name);
+      for (const tensor* input : member.inputs) {
+        if (input != nullptr) read(*input);
+      }
+    }
+    if (route().runs == routed_op::place::twin) move_to_twin(members.front());
+    return true;
+  }
+
+  /// An input of an operation that runs alone, where its kernels can read it.
+  [[gnu::cold]] tensor input(const tensor& stored) {
+    if (!draft_.on_twin) return stored;
+    const tensor copy = access().allocate(stored.width, stored.rows, element_type::f32);
+    add("to_host", stored.rows, [stored, copy](const any_step& on) {
+      on.link->to_host(stored, on.batch->rows_of(stored), copy.row<float>(0));
+    });
+    return copy;
+  }
+
+  [[gnu::cold]] void launch(const kernel_request& request, const void* call, row_kind rows) {
+    if (surveying()) return surveyed_.back().requests.push_back(request);
+    if (route().replacement >= 0) {
+      const offered_kernel& offer = rules_.choices.kernels[route().replacement];
+      if (offer.call == request.call) return add("own_kernel", rows, offer.bind(call));
+    }
+    binder bind = draft_.on_twin ? request.twin : request.own;
+    if (const auto twin = rules_.twins.find(request.call);
+        bind == nullptr && draft_.on_twin && twin != rules_.twins.end())
+      bind = twin->second;
+    if (bind == nullptr && rules_.backend.step == step_of<dry_run>()) return add(request.name, rows, {});
+    require(bind != nullptr,
+            "{} must run as its native twin, which is not in this build: name native among the back ends",
+            route().name);
+    add(request.name, rows, bind(call));
+  }
+
+  /// Ends a group whose last operation writes no tensor.
+  [[gnu::cold]] void end() {
+    if (route().runs == routed_op::place::dropped) return;
+    // An operation that reads only token ids looks a few rows of its weights up.
+    if (draft_.bytes.each_token + draft_.bytes.each_output == 0) draft_.bytes.weights = 0;
+    group().bytes = draft_.bytes;
+    draft_.on_twin = false;
+    draft_.device = draft_.own.memory.device();
+  }
+
+  /// Ends a group. Returns the tensor that the key's readers get.
+  [[gnu::cold]] tensor end(const op_view& last, tensor output) {
+    if (draft_.on_twin) output = bring_back(output);
+    end();
+    if (route().runs != routed_op::place::dropped) {
+      count(group().bytes, output);
+      draft_.result.keys.push_back({last.key, last.name, layer(), output, draft_.result.launches.size(),
+                                    static_cast<int>(order_) - 1, draft_.now});
+    }
+    if (surveying()) {
+      surveyed_.back().writes_tensor = true;
+      surveyed_.back().type = output.type;
+    }
+    const std::size_t keys = draft_.result.keys.size();
+    const tensor edited = edits_.apply(*this, last.key, layer(), output);
+    if (draft_.result.keys.size() > keys) draft_.result.keys.back().name = last.key;
+    return edited;
+  }
+
+ private:
+  [[nodiscard]] bool surveying() const { return routes_.empty(); }
+  [[nodiscard]] int layer() const { return depth_ > 0 ? layer_ : -1; }
+  [[nodiscard]] const routed_op& route() const { return surveying() ? surveyed_.back() : routes_[order_ - 1]; }
+  [[nodiscard]] lowered_group& group() const { return draft_.result.stages.back().back(); }
+
+  static void count(traffic& bytes, const tensor& values) {
+    (values.rows == row_kind::tokens ? bytes.each_token : bytes.each_output) += values.width * size_of(values.type);
+  }
+
+  void add(std::string_view name, row_kind rows, bound_kernel kernel) {
+    group().kernels.push_back(name);
+    draft_.result.launches.push_back({std::move(kernel), rows, draft_.on_twin});
+  }
+
+  /// Keeps an input alive, and notes whose it is.
+  void read(const tensor& input) {
+    int& last = draft_.own.buffers[input.buffer].last;
+    last = std::max(last, draft_.now);
+    count(draft_.bytes, input);
+    std::vector<stored_key>& keys = draft_.result.keys;
+    const auto source = std::find_if(keys.rbegin(), keys.rend(),
+                                     [&](const stored_key& key) { return key.values.buffer == input.buffer; });
+    if (source == keys.rend()) return;
+    source->readers.push_back(draft_.now);
+    if (surveying()) surveyed_.back().sources.push_back(source->order);
+  }
+
+  void move_to_twin(const op_view& op) {
+    require(op.is_plain, "{} cannot run as its native twin: only tensors can be copied", op.name);
+    if (op.inputs[0] != nullptr) draft_.first_input = *op.inputs[0];
+    group().on_host = true;
+    draft_.on_twin = true;
+    draft_.device = draft_.twin.memory.device();
+  }
+
+  tensor bring_back(const tensor& computed) {
+    draft_.on_twin = false;
+    const tensor stored = access().allocate(computed.width, computed.rows, route().type);
+    add("from_host", stored.rows, [stored, computed](const any_step& on) {
+      on.link->from_host(computed.row<float>(0), on.batch->rows_of(stored), stored);
+    });
+    return stored;
+  }
+
+  detail::plan_draft draft_;
+  const routing& rules_;
+  std::span<const routed_op> routes_;
+  detail::edit_sites edits_;
+  std::vector<routed_op> surveyed_;
+  std::size_t order_ = 0;  ///< How many operations have begun.
+  int layer_ = -1;
+  int depth_ = 0;
+  bool stage_open_ = false;
+};
+
+}  // namespace stagecraft
