@@ -43,6 +43,7 @@ class model_flags {
         .add_option("--exclude-ops", options.ops.exclude,
                     "Operations or implementations to run as their native twins, such as attention,rotary")
         ->delimiter(',');
+    command.add_flag("!--no-fuse", options.fuse, "Give each operation its own kernels");
     command.add_option("--include-ops", options.ops.include, "The only ones not to")->delimiter(',');
   }
 

@@ -13,8 +13,9 @@ __global__ void convolve_kernel(const __grid_constant__ op_data data) {
 struct gpu_convolution : causal_convolution {
   using causal_convolution::operator();
 
-  void operator()(cuda /*on*/, const op_data& data) const {
-    const auto kernel = data.output.type == element_type::f16 ? convolve_kernel<__half> : convolve_kernel<__nv_bfloat16>;
+  void operator()(stagecraft::cuda /*on*/, const op_data& data) const {
+    const auto kernel =
+        data.output.type == element_type::f16 ? convolve_kernel<__half> : convolve_kernel<__nv_bfloat16>;
     const dim3 blocks(ceil_div(data.output.width, 128), data.batch.sequences);
     kernel<<<blocks, 128, 0, static_cast<cudaStream_t>(data.stream)>>>(data);
   }

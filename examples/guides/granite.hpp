@@ -30,12 +30,12 @@ inline auto granite_layer(const granite_config& c, const weights& w) {
           w["self_attn"],
           {{"q_proj", heads.query_width()}, {"k_proj", heads.kv_width()}, {"v_proj", heads.kv_width()}},
           {.bias = c.attention_bias}),
-      rotary<"qkv", "rotated">(c.rope),
-      attention<"rotated", "attended">(heads, {}, c.attention_scale.factor),
+      rotary<"qkv", "rotated">(c.rope), attention<"rotated", "attended">(heads, {}, c.attention_scale.factor),
       linear<"attended", "mixed">(w["self_attn.o_proj"], c.hidden_size, {.bias = c.attention_bias}),
       element_wise<"mixed", "mixed_less", times>(c.residual), add<"hidden", "mixed_less", "middle">(),
       rms_norm<"middle", "scaled">(w["post_attention_layernorm"], c.rms_norm_eps),
-      linear<"scaled", "gate_up">(w["mlp"], {{"gate_proj", c.intermediate_size}, {"up_proj", c.intermediate_size}},
+      linear<"scaled", "gate_up">(w["mlp"],
+                                  {{"gate_proj", c.intermediate_size}, {"up_proj", c.intermediate_size}},
                                   {.bias = c.mlp_bias}),
       pair_wise<"gate_up", "gated">({c.hidden_act}),
       linear<"gated", "down">(w["mlp.down_proj"], c.hidden_size, {.bias = c.mlp_bias}),
@@ -50,8 +50,11 @@ struct granite {
 
   static granite_config read(const config& file) {
     const auto number = [&](std::string_view key) { return static_cast<float>(read_positive(file, key, 1)); };
-    return {llama_config::read(file), {number("embedding_multiplier")}, {number("attention_multiplier")},
-            {number("residual_multiplier")}, {1 / number("logits_scaling")}};
+    return {llama_config::read(file),
+            {number("embedding_multiplier")},
+            {number("attention_multiplier")},
+            {number("residual_multiplier")},
+            {1 / number("logits_scaling")}};
   }
 
   static auto operations(const granite_config& c) {

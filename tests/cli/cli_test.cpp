@@ -72,6 +72,39 @@ TEST_F(Cli, GenerateGivesSamplesAndStopsAtAString) {
   expect_failure(command + " --memory-limit 1KiB", "memory_limit");
 }
 
+TEST_F(Cli, InspectShowsKeysTwinsAndAGraph) {
+  const json report = run_json("inspect --json --exclude-ops attention,cuda_add" + model);
+  EXPECT_EQ(report["stages"]["decode"][1]["groups"][1],
+            (json{{"ops", "attention"}, {"kernels", {"to_host", "heads", "attention", "from_host"}}, {"on_host", true}}));
+  // Two embeddings, and then their sum, which the first layer's residual reads last.
+  EXPECT_EQ(report["keys"][2]["key"], "embedded");
+  EXPECT_EQ(report["keys"][2]["first_group"], 2);
+  EXPECT_EQ(report["keys"][2]["last_group"], 6);
+  EXPECT_THAT(run("inspect --exclude-ops attention" + model).out, HasSubstr("native twin, on the host"));
+  EXPECT_THAT(run("inspect --exclude-ops atention" + model).err, HasSubstr("\"atention\""));
+  EXPECT_THAT(run("inspect --graphviz" + model).out, HasSubstr(R"(g2 -> g3 [label="embedded"])"));
+}
+
+TEST_F(Cli, CheckComparesWithTheTwinOrADump) {
+  EXPECT_THAT(run("check --backend cpu" + model).out, HasSubstr("keys are within 0.001"));
+  expect_failure("check --backend cpu --dtype bfloat16 --tolerance 1e-5" + model, "embedding writes \"words\"");
+  EXPECT_EQ(run("check --backend native --prompt 'the cat' --save keys" + model).status, 0);
+  EXPECT_THAT(run("check --backend cpu --prompt 'the cat' --against keys" + model).out, HasSubstr("all 3 keys"));
+  expect_failure("check --prompt 'the cat and more' --against keys" + model, "layers.0.output has shape");
+}
+
+TEST_F(Cli, BenchWritesAProfile) {
+  const outcome result = run("bench --prompt-tokens 4 --max-tokens 3 --runs 1 --profile trace" + model);
+  EXPECT_THAT(result.err, HasSubstr("layer_norm+linear+element_wise"));
+  EXPECT_EQ(json::parse(read_file(folder / "trace"))["traceEvents"][0]["name"], "embedding");
+}
+
+TEST_F(Cli, SpecializeOverwritesNothing) {
+  write_file(folder / "project/main.cpp", "mine");
+  expect_failure("specialize --out project" + model, "project is in the way");
+  EXPECT_EQ(read_file(folder / "project/main.cpp"), "mine");
+}
+
 TEST_F(Cli, AnAdapterChangesTheScore) {
   const std::string adapter = fmt::format(" --adapter '{}'", adapter_folder("gpt2-transposed").string());
   EXPECT_NE(run_json("score --json" + model + adapter, "the cat sat")["perplexity"],

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "stagecraft/graph/diagnostics.hpp"  // First, so that few includes are listed above a fault.
+
 #include <array>
 #include <functional>
 #include <limits>

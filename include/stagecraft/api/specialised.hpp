@@ -36,8 +36,9 @@ inline element_type stored_type(const config& file) {
   return name == name_of(element_type::f16) ? element_type::f16 : element_type::f32;
 }
 
-inline void require_field(const config& file, const nlohmann::ordered_json& understood, const shape_field& built) {
-  const std::string found = understood.value(std::string(built.name), nlohmann::ordered_json()).dump();
+void require_field(const config& file, const auto& understood, const shape_field& built) {
+  const std::string name(built.name);
+  const std::string found = understood.contains(name) ? understood.at(name).dump() : "absent";
   require(found == built.value, "{}: {} is {}; this program was built for {}", file.origin(), built.name, found,
           built.value);
 }

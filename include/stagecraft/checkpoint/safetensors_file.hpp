@@ -17,8 +17,7 @@ namespace stagecraft {
 
 /// One safetensors file of any name, as `load_options::extra_weights` takes it.
 inline std::shared_ptr<const tensor_source> open_safetensors(const std::filesystem::path& path) {
-  // NOLINTNEXTLINE(modernize-make-shared): a source cannot be moved
-  return std::shared_ptr<const tensor_source>(new safetensors_checkpoint(safetensors_checkpoint::from_file(path)));
+  return std::make_shared<detail::checkpoint_files>(detail::read_safetensors_header, path);
 }
 
 /// Writes all of a source's tensors. A file that is already there stays as it is if this fails.

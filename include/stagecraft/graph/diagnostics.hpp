@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <initializer_list>
 #include <string_view>
+#include <utility>
 
 #include "stagecraft/core/fixed_string.hpp"
 #include "stagecraft/graph/analysis.hpp"
@@ -19,43 +20,51 @@ constexpr void __report_constexpr_value(const char* /*text*/) {}
 /// Each fault of a list is a class template, so that the compiler prints the key and the operation.
 namespace stagecraft::faults {
 
-template <auto>
+/// clang prints a string template argument as numbers, but these as letters.
+template <char...>
+struct letters;
+template <fixed_string Name, std::size_t... Is>
+letters<Name.text[Is]...>* spell(std::index_sequence<Is...>);
+template <fixed_string Name>
+using spelled = decltype(spell<Name>(std::make_index_sequence<sizeof(Name.text) - 1>{}));
+
+template <class>
 inline constexpr bool never = false;
 
 template <fixed_string Key, fixed_string Op>
 struct key_written_twice {
-  static_assert(never<Key>, "stagecraft: a live key is written twice; pick a new name, or consume it first");
+  static_assert(never<spelled<Key>>, "stagecraft: a live key is written twice; pick a new name, or consume it first");
 };
 
 template <fixed_string Key, fixed_string Op>
 struct key_missing {
-  static_assert(never<Key>, "stagecraft: a missing key is read; write it earlier, or add it to in<>");
+  static_assert(never<spelled<Key>>, "stagecraft: a missing key is read; write it earlier, or add it to in<>");
 };
 
 template <fixed_string Key, fixed_string Op>
 struct key_has_another_type {
-  static_assert(never<Key>, "stagecraft: a key is used with two types; declare the same one everywhere");
+  static_assert(never<spelled<Key>>, "stagecraft: a key is used with two types; declare the same one everywhere");
 };
 
 template <fixed_string Key, fixed_string Op>
 struct key_left_over {
-  static_assert(never<Key>, "stagecraft: a key is left over; read it, or add it to out<>");
+  static_assert(never<spelled<Key>>, "stagecraft: a key is left over; read it, or add it to out<>");
 };
 
 template <fixed_string Key, fixed_string Op>
 struct key_is_borrowed {
-  static_assert(never<Key>, "stagecraft: repeat and choose only borrow an outer key; read it instead");
+  static_assert(never<spelled<Key>>, "stagecraft: repeat and choose only borrow an outer key; read it instead");
 };
 
 template <fixed_string Key, fixed_string Op>
 struct key_not_declared {
-  static_assert(never<Key>,
+  static_assert(never<spelled<Key>>,
                 "stagecraft: this use of the key is not declared; see reads, writes and consumes");
 };
 
 template <fixed_string Op>
 struct empty_stage_after {
-  static_assert(never<Op>, "stagecraft: a stage is empty; remove the leading or doubled yield");
+  static_assert(never<spelled<Op>>, "stagecraft: a stage is empty; remove the leading or doubled yield");
 };
 
 #ifdef STAGECRAFT_REPORTS_TEXT

@@ -143,21 +143,42 @@ constexpr bool can_run() {
   }
 }
 
+/// The items that one argument of `sequence` adds.
 template <class Item>
-operation_list<Item> as_list(Item item) {
-  return {boost::hana::basic_tuple<Item>(std::move(item))};
-}
+type_list<Item> items_of(const Item&);
 template <class... Items>
-operation_list<Items...> as_list(operation_list<Items...> list) {
-  return list;
+type_list<Items...> items_of(const operation_list<Items...>&);
+
+template <std::size_t Index, class Item>
+Item& item_at(Item& item) {
+  return item;
+}
+template <std::size_t Index, class... Items>
+auto& item_at(operation_list<Items...>& list) {
+  return boost::hana::at_c<Index>(list.items);
 }
 
-template <class... As, class... Bs, std::size_t... Is, std::size_t... Js>
-operation_list<As..., Bs...> splice(operation_list<As...>& a, operation_list<Bs...>& b,
-                                    std::index_sequence<Is...> /*of_a*/,
-                                    std::index_sequence<Js...> /*of_b*/) {
-  return {boost::hana::basic_tuple<As..., Bs...>(std::move(boost::hana::at_c<Is>(a.items))...,
-                                                 std::move(boost::hana::at_c<Js>(b.items))...)};
+/// The argument that item `index` of a joined list comes from, and its place there.
+template <int... Sizes>
+constexpr std::pair<int, int> origin_of(int index) {
+  int argument = 0;
+  static_cast<void>(((index >= Sizes && (index -= Sizes, ++argument, true)) && ...));
+  return {argument, index};
+}
+
+/// In one pass, since each list on the way would compile its own moves and destructor.
+template <int... Sizes, class... Items, int... Is, class Arguments>
+[[gnu::cold]] operation_list<Items...> splice(type_list<Items...> /*items*/, std::integer_sequence<int, Is...> /*all*/,
+                                              [[maybe_unused]] const Arguments& arguments) {
+  return {boost::hana::basic_tuple<Items...>(std::move(item_at<origin_of<Sizes...>(Is).second>(
+      *boost::hana::at_c<origin_of<Sizes...>(Is).first>(arguments)))...)};
+}
+
+template <class... Arguments>
+auto join(Arguments&... arguments) {
+  using items = concat<decltype(items_of(arguments))...>;
+  return splice<count(decltype(items_of(arguments)){})...>(items{}, std::make_integer_sequence<int, count(items{})>{},
+                                                           boost::hana::make_basic_tuple(&arguments...));
 }
 
 }  // namespace detail
@@ -165,7 +186,7 @@ operation_list<As..., Bs...> splice(operation_list<As...>& a, operation_list<Bs.
 /// Joins two lists.
 template <class... As, class... Bs>
 operation_list<As..., Bs...> operator+(operation_list<As...> a, operation_list<Bs...> b) {
-  return detail::splice(a, b, std::index_sequence_for<As...>{}, std::index_sequence_for<Bs...>{});
+  return detail::join(a, b);
 }
 
 /// Joins operations, yields and lists, which all share their keys. It is checked as part of a block or a run.
@@ -174,7 +195,7 @@ auto sequence(Items... items) {
   if constexpr (detail::any_faulty<Items...>) {
     return detail::faulty_list{};
   } else {
-    return (operation_list<>{} + ... + detail::as_list(std::move(items)));
+    return detail::join(items...);
   }
 }
 
@@ -182,15 +203,18 @@ auto sequence(Items... items) {
 template <class In, class Out, class... Items>
 auto block(Items... items) {
   using detail::entry_kind;
-  auto list = sequence(detail::marker<entry_kind::open, "block", typename In::links>{}, std::move(items)...,
-                       detail::marker<entry_kind::close, "block", typename Out::links>{});
   if constexpr (detail::any_faulty<Items...>) {
     return detail::faulty_list{};
-  } else if constexpr (std::is_null_pointer_v<detail::fault_of<decltype(list), false>>) {
-    return list;
   } else {
-    static_cast<void>(detail::fault_of<decltype(list), false>{});
-    return detail::faulty_list{};
+    detail::marker<entry_kind::open, "block", typename In::links> open;
+    detail::marker<entry_kind::close, "block", typename Out::links> close;
+    using fault = detail::fault_of<decltype(detail::join(open, items..., close)), false>;
+    if constexpr (std::is_null_pointer_v<fault>) {
+      return detail::join(open, items..., close);
+    } else {
+      static_cast<void>(fault{});
+      return detail::faulty_list{};
+    }
   }
 }
 
@@ -198,7 +222,7 @@ auto block(Items... items) {
 /// `In` and `Out` match the body's inputs and outputs by position. Each round's outputs replace the leading
 /// inputs of the next; any further inputs stay the same.
 template <class In, class Out, class MakeBody>
-auto repeat(int rounds, MakeBody make_body) {
+[[gnu::cold]] auto repeat(int rounds, MakeBody make_body) {
   using body = std::invoke_result_t<MakeBody&, int>;
   if constexpr (detail::any_faulty<body>) {
     return detail::faulty_list{};
