@@ -32,11 +32,14 @@ struct any_step {
 /// A kernel with its call.
 using bound_kernel = std::function<void(const any_step&)>;
 
+template <class Kernel, class Call, class Step>
+concept takes_step = requires(const Kernel& kernel, const Call& call, const Step& step) { kernel(call, step); };
+
 /// `kernel` takes the call, and the back end's step or only its batch.
 template <class Step, class Call, class Kernel>
 bound_kernel bind_call(const Call& call, Kernel kernel) {
   return [call, kernel = std::move(kernel)](const any_step& on) {
-    if constexpr (requires(const Step& step) { kernel(call, step); }) {
+    if constexpr (takes_step<Kernel, Call, Step>) {
       if constexpr (std::is_same_v<Step, native::step>) {
         if (on.step == nullptr) return static_cast<void>(kernel(call, Step{*on.batch}));
       }
