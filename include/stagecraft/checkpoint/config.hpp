@@ -53,6 +53,11 @@ class config {
 
   [[nodiscard]] bool has(std::string_view key) const { return find(key) != nullptr; }
 
+  /// For the few keys whose null means "none", where absence means a default.
+  [[nodiscard]] bool is_null(std::string_view key) const {
+    return object_ != nullptr && !has(key) && object_->find(std::string(key)) != object_->end();
+  }
+
   /// Whether the key holds anything but false or an empty list or object.
   [[nodiscard]] bool is_on(std::string_view key) const {
     return has(key) && (at(key).is_boolean() ? at(key).get<bool>() : !at(key).empty());

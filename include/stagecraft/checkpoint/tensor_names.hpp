@@ -21,16 +21,15 @@ struct tensor_names {
 
   /// The name as given, if the checkpoint has no such tensor.
   [[nodiscard]] std::string find(const tensor_source& source, const std::string& name) const {
-    if (source.contains(name)) return name;
-    if (name.starts_with(base_prefix) && source.contains(name.substr(base_prefix.size())))
-      return name.substr(base_prefix.size());
-    return name == tied_to_head && source.contains(std::string(head)) ? std::string(head) : name;
+    std::string found = spelling(source, name);
+    if (found.empty() && name == tied_to_head) found = spelling(source, std::string(head));
+    return found.empty() ? name : found;
   }
 
   /// Whether the checkpoint has a head that differs from the embeddings. transformers then uses it, whatever
   /// the config says of tying.
   [[nodiscard]] bool has_own_head(const tensor_source& source) const {
-    const std::string names[] = {std::string(head), find(source, std::string(tied_to_head))};
+    const std::string names[] = {find(source, std::string(head)), find(source, std::string(tied_to_head))};
     if (!source.contains(names[0]) || names[0] == names[1]) return false;
     const tensor_info first = source.info(names[0]);
     const tensor_info second = source.info(names[1]);
@@ -44,6 +43,21 @@ struct tensor_names {
       }
     }
     return pieces[0] != pieces[1];
+  }
+
+ private:
+  /// Empty if there is none. A model that also sees images nests its text part; GPT-NeoX has its own name for
+  /// the head.
+  [[gnu::cold]] [[nodiscard]] std::string spelling(const tensor_source& source,
+                                                   const std::string& name) const {
+    if (source.contains(name)) return name;
+    const std::string bare = name.substr(name.starts_with(base_prefix) ? base_prefix.size() : 0);
+    const std::string others[] = {bare, "language_model." + name, "model.language_model." + bare,
+                                  name == head ? "embed_out.weight" : name};
+    for (const std::string& other : others) {
+      if (source.contains(other)) return other;
+    }
+    return {};
   }
 };
 

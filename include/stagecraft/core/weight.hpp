@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "stagecraft/core/element_type.hpp"
+#include "stagecraft/core/host_device.hpp"
 
 namespace stagecraft {
 
@@ -34,10 +35,23 @@ enum class weight_layout : std::uint8_t {
   paired_matrix,  ///< Row `i` of each half lies beside row `i` of the other.
 };
 
-/// One tensor of a checkpoint, and the number of rows that it must have.
+/// What is done to a tensor's rows as they are loaded, so that no kernel need know how they were stored.
+struct row_arrangement {
+  int skipped = 0;  ///< Leading rows that are left out.
+  /// If set, the rows are `kv_heads` groups, each of some query heads, a key head and a value head. They
+  /// become all queries, then all keys, then all values.
+  int kv_heads = 0;
+  int head_size = 0;
+  bool unit_length = false;  ///< Each row is divided by its Euclidean length.
+
+  friend auto operator<=>(const row_arrangement&, const row_arrangement&) = default;
+};
+
+/// One tensor of a checkpoint, and the number of rows that it must give.
 struct weight_part {
   std::string name;
   int rows = 0;
+  row_arrangement arrangement = {};
 
   friend auto operator<=>(const weight_part&, const weight_part&) = default;
 };
@@ -48,17 +62,19 @@ struct weight_request {
   int columns = 1;
   weight_layout layout = weight_layout::vector;
   bool transposed = false;  ///< The checkpoint holds [columns, rows].
+  int part_multiple = 1;    ///< Each part is padded with zeros to a multiple of this many rows.
 
   [[nodiscard]] int rows() const {
     int total = 0;
-    for (const weight_part& part : parts) total += part.rows;
+    for (const weight_part& part : parts) total += round_up(part.rows, part_multiple);
     return total;
   }
 
   /// The shape that a part has in the checkpoint.
   [[nodiscard]] std::vector<std::int64_t> stored_shape(const weight_part& part) const {
-    if (layout == weight_layout::vector) return {part.rows};
-    return {transposed ? columns : part.rows, transposed ? part.rows : columns};
+    const int stored = part.arrangement.skipped + part.rows;
+    if (layout == weight_layout::vector) return {stored};
+    return {transposed ? columns : stored, transposed ? stored : columns};
   }
 
   friend auto operator<=>(const weight_request&, const weight_request&) = default;
