@@ -39,6 +39,15 @@ class element_wise : public tensor_op<"element_wise", role::element_wise, Out, I
   Function function_;
 };
 
+/// An `element_wise` that never joins a linear, which would compile the GPU's matrix kernels again for its
+/// functor.
+template <fixed_string In, fixed_string Out, class Function>
+struct lone_element_wise : element_wise<In, Out, Function> {
+  static constexpr role fusion_role = role::alone;
+
+  explicit lone_element_wise(Function function) : element_wise<In, Out, Function>(function) {}
+};
+
 /// Applies a host-and-device functor `float(float, float)` to element `i` of each half of a row, which
 /// halves its width.
 template <fixed_string In, fixed_string Out, class Function = gated<>>

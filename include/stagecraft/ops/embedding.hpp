@@ -14,11 +14,13 @@ namespace stagecraft {
 template <fixed_string Tokens, fixed_string Out, bool ByPosition = false>
 class embedding : public model_op<"embedding", role::alone, key<Out, tensor>, key<Tokens, token_ids>> {
  public:
-  embedding(weights w, int rows, int width) : weights_(std::move(w)), rows_(rows), width_(width) {}
+  /// The checkpoint's table starts with `skipped` more rows.
+  embedding(weights w, int rows, int width, int skipped = 0)
+      : weights_(std::move(w)), rows_(rows), width_(width), skipped_(skipped) {}
 
   tensor lower(auto& plan, token_ids /*tokens*/) const {
-    const weight_view table =
-        plan.weight({{{weights_["weight"].name(), rows_}}, width_, weight_layout::matrix});
+    const weight_view table = plan.weight(
+        {{{weights_["weight"].name(), rows_, {.skipped = skipped_}}}, width_, weight_layout::matrix});
     const tensor output = plan.allocate(width_, row_kind::tokens, plan.device().type);
     plan.launch(embedding_call{table, ByPosition, output});
     return output;
@@ -28,6 +30,7 @@ class embedding : public model_op<"embedding", role::alone, key<Out, tensor>, ke
   weights weights_;
   int rows_;
   int width_;
+  int skipped_;
 };
 
 template <fixed_string Tokens, fixed_string Out>

@@ -22,6 +22,7 @@ struct linear_options {
   bool bias = false;
   bool transposed = false;   ///< The checkpoint holds [inputs, outputs], as GPT-2's does.
   bool fp32_output = false;  ///< For logits.
+  row_arrangement rows = {};
 };
 
 /// Multiplies each row by `weight` [outputs, inputs], summing in fp32. Several projections of one input are
@@ -62,8 +63,9 @@ class linear : public tensor_op<"linear", role::linear, Out, In> {
  private:
   void add_part(const weights& w, int outputs) {
     require(outputs > 0, "linear: {} has {} outputs", w.name(), outputs);
-    matrices_.push_back({w["weight"].name(), outputs});
-    biases_.push_back({w["bias"].name(), outputs});
+    matrices_.push_back({w["weight"].name(), outputs, options_.rows});
+    biases_.push_back({w["bias"].name(), outputs, options_.rows});
+    biases_.back().arrangement.unit_length = false;
   }
 
   std::vector<weight_part> matrices_;

@@ -17,6 +17,7 @@ struct head_transform {
   const void* key_norm = nullptr;
   float epsilon = 0;
   rotation rotary = {};
+  float weight_offset = 0;  ///< Added to each weight of the norms, in fp32.
 };
 
 /// Transforms rows of queries, keys and values into `output`, and appends the keys and values to `cache`, if

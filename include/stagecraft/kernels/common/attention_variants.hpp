@@ -95,16 +95,18 @@ class soft_cap {
   float inverse_;
 };
 
-/// Adds slope * (key - query), with the slopes of "Train Short, Test Long" (Press, Smith and Lewis).
+/// Adds slope * (key - query), with the slopes of "Train Short, Test Long" (Press, Smith and Lewis),
+/// times `factor`.
 class alibi {
  public:
-  explicit alibi(int heads, float bias_max = 8) {
+  explicit alibi(int heads, float bias_max = 8, float factor = 1) : log_factor_(std::log2(factor)) {
     while (power_ * 2 <= heads) power_ *= 2;
     step_ = -bias_max / static_cast<float>(2 * power_);
   }
 
   [[nodiscard]] STAGECRAFT_HOST_DEVICE float slope(int head) const {
-    return exp2f(step_ * static_cast<float>(head < power_ ? 2 * (head + 1) : (2 * (head - power_)) + 1));
+    const int steps = head < power_ ? 2 * (head + 1) : (2 * (head - power_)) + 1;
+    return exp2f(fmaf(step_, static_cast<float>(steps), log_factor_));
   }
   [[nodiscard]] STAGECRAFT_HOST_DEVICE float score(float scaled, const score_place& place) const {
     return fmaf(slope(place.head), place.distance, scaled);
@@ -113,6 +115,7 @@ class alibi {
  private:
   int power_ = 1;  ///< The largest power of two up to the number of heads.
   float step_ = 0;
+  float log_factor_;
 };
 
 /// A learned, unscaled score for each query head, in the back end's memory.

@@ -31,6 +31,7 @@ struct norm_settings {
   float epsilon = 0;
   bool centred = false;  ///< LayerNorm subtracts the mean; RMSNorm does not.
   bool enabled = false;
+  float weight_offset = 0;  ///< Added to each weight, in fp32.
 };
 
 struct norm_call {

@@ -50,4 +50,24 @@ struct gated {
   STAGECRAFT_HOST_DEVICE float operator()(float gate, float up) const { return function(gate) * up; }
 };
 
+struct times {
+  float factor = 1;
+
+  STAGECRAFT_HOST_DEVICE float operator()(float x) const { return x * factor; }
+};
+
+struct clipped {
+  float limit = 0;
+
+  STAGECRAFT_HOST_DEVICE float operator()(float x) const {
+    return x > limit ? limit : (x < -limit ? -limit : x);
+  }
+};
+
+struct softly_capped {
+  float cap = 1;
+
+  STAGECRAFT_HOST_DEVICE float operator()(float x) const { return cap * tanhf(x / cap); }
+};
+
 }  // namespace stagecraft

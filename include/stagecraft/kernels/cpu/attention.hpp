@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstddef>
 #include <numbers>
+#include <type_traits>
 #include <utility>
 
 #include "stagecraft/kernels/cpu/heads.hpp"
@@ -27,9 +28,16 @@ class variant_hooks {
       sink_ = [](const void* erased, int head) { return static_cast<const Variant*>(erased)->sink(head); };
     if (!changes_scores<Variant> && scale > 0) return;
     change_ = [](const void* erased, float* scores, int count, float factor, score_place place) {
-      for (int i = 0; i < count; ++i, ++place.key) {
-        place.distance = static_cast<float>(place.key - place.query);
-        scores[i] = score_of(*static_cast<const Variant*>(erased), scores[i] * factor, place);
+      const Variant& own = *static_cast<const Variant*>(erased);
+      if constexpr (std::is_same_v<Variant, alibi>) {  // The compiler would find the slope for each score.
+        const float slope = own.slope(place.head);
+        for (int i = 0; i < count; ++i)
+          scores[i] = (scores[i] * factor) + (slope * static_cast<float>(place.key + i - place.query));
+      } else {
+        for (int i = 0; i < count; ++i, ++place.key) {
+          place.distance = static_cast<float>(place.key - place.query);
+          scores[i] = score_of(own, scores[i] * factor, place);
+        }
       }
     };
   }

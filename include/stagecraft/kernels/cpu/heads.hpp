@@ -39,10 +39,8 @@ class head_worker {
       : call_(call),
         on_(on),
         size_(call.shape.head_size),
-        query_norm_({.weight = call.transform.query_norm, .epsilon = call.transform.epsilon}, size_,
-                    on.math.weights, memory),
-        key_norm_({.weight = call.transform.key_norm, .epsilon = call.transform.epsilon}, size_,
-                  on.math.weights, memory),
+        query_norm_(norm_with(call.transform.query_norm), size_, on.math.weights, memory),
+        key_norm_(norm_with(call.transform.key_norm), size_, on.math.weights, memory),
         values_(memory.take(size_)),
         partners_(memory.take(size_)),
         stored_(memory.take<std::byte>(sizeof(float) * size_)) {}
@@ -90,6 +88,10 @@ class head_worker {
   }
 
  private:
+  [[nodiscard]] norm_settings norm_with(const void* weight) const {
+    return {
+        .weight = weight, .epsilon = call_.transform.epsilon, .weight_offset = call_.transform.weight_offset};
+  }
   [[nodiscard]] int key_head(int kv_head) const { return call_.shape.heads + kv_head; }
   [[nodiscard]] int value_head(int kv_head) const { return key_head(kv_head) + call_.shape.kv_heads; }
 

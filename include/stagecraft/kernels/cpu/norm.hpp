@@ -23,6 +23,7 @@ class row_normaliser {
     if (norm_.weight == nullptr) return;
     if (!std::exchange(loaded_, true)) {
       math.widen(norm_.weight, type_, width_, weight_);
+      for (int i = 0; norm_.weight_offset != 0 && i < width_; ++i) weight_[i] += norm_.weight_offset;
       if (bias_ != nullptr) math.widen(norm_.bias, type_, width_, bias_);
     }
     math.normalise(values, width_, weight_, bias_, norm_.epsilon, norm_.centred, type_);

@@ -124,7 +124,8 @@ class warp_transform {
     for (int slot = 0; slot < Slots; ++slot) {
       const float2 weight = is_query ? query_weight_[slot] : key_weight_[slot];
       float2& pair = values.pairs[slot];
-      pair = {normed<T>(pair.x, scale, weight.x), normed<T>(pair.y, scale, weight.y)};
+      pair = {normed<T>(pair.x, scale, weight.x + settings_.weight_offset),
+              normed<T>(pair.y, scale, weight.y + settings_.weight_offset)};
     }
   }
 

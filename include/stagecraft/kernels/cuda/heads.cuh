@@ -40,7 +40,7 @@ class head_octet {
     }
   }
 
-  __device__ void normalize(const T* weight, float epsilon) {
+  __device__ void normalize(const T* weight, float weight_offset, float epsilon) {
     float sums[2][4] = {};
 #pragma unroll
     for (int i = 0; i < 2 * Slots; ++i) {
@@ -63,7 +63,7 @@ class head_octet {
       unpack8<T>(own, values);
       load8(weight + column, weights);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] = normed<T>(values[i], scale, weights[i]);
+      for (int i = 0; i < 8; ++i) values[i] = normed<T>(values[i], scale, weights[i] + weight_offset);
       own = pack8<T>(values);
     });
   }
@@ -162,7 +162,8 @@ __global__ __launch_bounds__(head_octet<T, Slots>::warps* warp_size,
     const bool is_value = head >= first_value;
     if (!is_value) {
       const void* weight = head < first_key ? call.transform.query_norm : call.transform.key_norm;
-      if (weight != nullptr) values.normalize(static_cast<const T*>(weight), call.transform.epsilon);
+      if (weight != nullptr)
+        values.normalize(static_cast<const T*>(weight), call.transform.weight_offset, call.transform.epsilon);
       if (rotary.pairs > 0) values.rotate(rotary, turns, staged[warp]);
     }
     __syncwarp();  // The last token's spare lanes have read what its own may overwrite.

@@ -55,6 +55,8 @@ class block_norm {
       float weights[8];
       float biases[8] = {};
       load8(weight + column, weights);
+#pragma unroll
+      for (float& value : weights) value += settings_.weight_offset;
       if (settings_.bias != nullptr) load8(bias + column, biases);
 #pragma unroll
       for (int row = 0; row < Rows; ++row) {

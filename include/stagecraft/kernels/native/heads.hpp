@@ -34,7 +34,7 @@ inline void transform_heads(const heads_call& call, const step& on) {
     for (int head = 0; head < heads + kv_heads; ++head) {
       const vector_view values = head_of(call.output, token, head, size);
       const void* norm = head < heads ? call.transform.query_norm : call.transform.key_norm;
-      if (norm != nullptr) scale_to_unit(values, norm, call.transform.epsilon);
+      if (norm != nullptr) scale_to_unit(values, norm, call.transform.weight_offset, call.transform.epsilon);
       rotate(values, call.transform.rotary, position, on.batch.planned_length(on.batch.sequence_of[token]));
     }
     if (call.cache.keys == nullptr) continue;

@@ -8,11 +8,11 @@
 namespace stagecraft {
 namespace native_kernels {
 
-/// Divides by the root of the mean square, and multiplies by `weight`.
-inline void scale_to_unit(vector_view values, const void* weight, float epsilon) {
+/// Divides by the root of the mean square, and multiplies by `weight` plus `offset`.
+inline void scale_to_unit(vector_view values, const void* weight, float offset, float epsilon) {
   const int size = static_cast<int>(values.size());
   values /= std::sqrt((values.squaredNorm() / static_cast<float>(size)) + epsilon);
-  values.array() *= vector_at(weight, size).array();
+  values.array() *= vector_at(weight, size).array() + offset;
 }
 
 }  // namespace native_kernels
@@ -26,7 +26,7 @@ inline auto kernel_for(native /*backend*/, const norm_call& /*call*/) {
       // Not mean(): it peels by address, so its rounding would depend on the row's place in the batch.
       if (call.norm.centred)
         values.array() -= (values.array() + 0).sum() / static_cast<float>(call.input.width);
-      scale_to_unit(values, call.norm.weight, call.norm.epsilon);
+      scale_to_unit(values, call.norm.weight, call.norm.weight_offset, call.norm.epsilon);
       if (call.norm.bias != nullptr) values += vector_at(call.norm.bias, call.input.width);
     }
   };

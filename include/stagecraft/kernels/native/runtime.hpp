@@ -7,6 +7,7 @@
 #include "stagecraft/dispatch/instruction_set.hpp"
 #include "stagecraft/dispatch/target.hpp"
 #include "stagecraft/kernels/native/attention.hpp"
+#include "stagecraft/kernels/native/experts.hpp"
 #include "stagecraft/kernels/native/linear.hpp"
 #include "stagecraft/kernels/native/map.hpp"
 #include "stagecraft/kernels/native/rows.hpp"

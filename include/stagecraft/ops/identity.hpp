@@ -1,0 +1,13 @@
+#pragma once
+
+#include "stagecraft/dispatch/model_op.hpp"
+
+namespace stagecraft {
+
+/// Gives a tensor another name, with no kernel.
+template <fixed_string In, fixed_string Out>
+struct identity : tensor_op<"identity", role::alone, Out, In> {
+  tensor lower(auto& /*plan*/, const tensor& input) const { return input; }
+};
+
+}  // namespace stagecraft
