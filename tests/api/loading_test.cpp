@@ -229,7 +229,7 @@ TEST_P(Loading, BadSettingsAreNamed) {
     copy.edit("config.json", changes);
     expect_refusal(copy, texts...);
   };
-  expect("llama", {{"model_type", "mamba"}}, "model_type", "mamba", "llama, qwen3, gpt2");
+  expect("llama", {{"model_type", "mamba"}}, "model_type", "mamba", "a family of this build", "llama");
   expect("llama", {{"num_key_value_heads", 3}}, "num_key_value_heads", "divisor of 4");
   expect("llama", {{"num_hidden_layers", 3}}, "model.layers.2.");
   expect("llama", {{"num_hidden_layers", 1000000}}, "num_hidden_layers", "at most");
@@ -238,7 +238,7 @@ TEST_P(Loading, BadSettingsAreNamed) {
   expect("llama", {{"rope_parameters", {{"rope_type", "spiral"}}}}, "rope_type", "spiral");
   expect("llama", {{"sliding_window", 8}}, "sliding_window");
   expect("gpt2", {{"is_causal", false}}, "is_causal");
-  expect("qwen3", {{"use_sliding_window", true}}, "use_sliding_window");
+  expect("qwen3", {{"layer_types", {"full_attention", "sliding_attention"}}}, "layer_types");
   expect("gpt2", {{"scale_attn_by_inverse_layer_idx", true}}, "scale_attn_by_inverse_layer_idx");
 }
 

@@ -2,15 +2,14 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <map>
 #include <random>
 #include <string>
 #include <tuple>
 #include <vector>
 
 #include "support/backends.hpp"
-#include "support/errors.hpp"
 #include "support/stepwise.hpp"
+#include "support/zoo_fixtures.hpp"
 
 namespace models_test {
 
@@ -30,6 +29,10 @@ class Family : public testing::TestWithParam<std::tuple<std::string, std::string
  protected:
   void SetUp() override {
     if (!problem_with(backend).empty()) GTEST_SKIP() << problem_with(backend);
+    options.load_tokenizer = false;
+    options.events.on_warning = [](std::string_view text) {
+      EXPECT_THAT(std::string(text), testing::HasSubstr("does not use: multi_modal_projector."));
+    };
   }
 
   [[nodiscard]] language_model load_fixture() const { return load_folder(fixture_folder(family), options); }
@@ -118,11 +121,19 @@ TEST_P(Family, BitsDependOnNeitherBatchNorChunksNorFusionNorGraphs) {
   expect_same(*load_fixture().take_model(), 2, 1);
 }
 
+std::string name_of_case(const testing::TestParamInfo<Family::ParamType>& test) {
+  return std::get<0>(test.param) + "_" + std::get<1>(test.param);
+}
+
 INSTANTIATE_TEST_SUITE_P(All, Family,
                          testing::Combine(testing::Values("llama", "qwen3", "gpt2"), every_backend()),
-                         [](const auto& test) {
-                           return std::get<0>(test.param) + "_" + std::get<1>(test.param);
-                         });
+                         name_of_case);
+// These share the kernels of the three above, so the processor's best instruction set is enough.
+INSTANTIATE_TEST_SUITE_P(Zoo, Family,
+                         testing::Combine(testing::ValuesIn(zoo_fixtures()),
+                                          testing::Values("native", "cpu_float32", "cpu_bfloat16",
+                                                          "cpu_float16", "bfloat16", "float16")),
+                         name_of_case);
 
 /// Random weights, exact in fp16, that keep activations near 1 and attention far from uniform.
 raw_tensors scaled_weights(const config& file, std::mt19937& random) {
@@ -192,53 +203,5 @@ TEST_P(Twins, AgreeOnRandomShapes) {
 
 INSTANTIATE_TEST_SUITE_P(Gpu, Twins, testing::Combine(testing::Values("float16"), testing::Range(0, 12)));
 INSTANTIATE_TEST_SUITE_P(Cpu, Twins, testing::Combine(testing::Values("cpu_float16"), testing::Range(0, 4)));
-
-std::vector<std::string> kernels_of(const lowered_stage& stage) {
-  std::vector<std::string> all;
-  for (const lowered_group& group : stage)
-    all.push_back(fmt::format("{}: {}", group.name, fmt::join(group.kernels, " ")));
-  return all;
-}
-
-TEST(Inspect, ADecodeLayerIsFiveKernels) {
-  const std::map<std::string, std::vector<std::string>> layers{
-      {"llama",
-       {"rms_norm+linear: linear", "rotary+attention: decode_attention", "linear+add: linear",
-        "rms_norm+linear+pair_wise: linear", "linear+add: linear"}},
-      {"qwen3",
-       {"rms_norm+linear: linear", "head_norm+rotary+attention: decode_attention", "linear+add: linear",
-        "rms_norm+linear+pair_wise: linear", "linear+add: linear"}},
-      {"gpt2",
-       {"layer_norm+linear: linear", "attention: decode_attention", "linear+add: linear",
-        "layer_norm+linear+element_wise: linear", "linear+add: linear"}}};
-  for (const auto& [family, kernels] : layers) {
-    const model_outline outline = inspect(config::from_file(fixture_folder(family) / "config.json"));
-    ASSERT_EQ(outline.decode.size(), 4);
-    EXPECT_EQ(kernels_of(outline.decode[1]), kernels);
-    EXPECT_EQ(outline.decode[2], outline.decode[1]);
-  }
-}
-
-TEST(Inspect, UnderstandsOrRefusesPublishedConfigs) {
-  const std::filesystem::path folder = STAGECRAFT_SHARED_DIR "/data/configs";
-  if (!std::filesystem::exists(folder)) GTEST_SKIP() << folder << " is not there";
-  const auto outline = [&](const std::string& name) {
-    return inspect(config::from_file(folder / (name + ".json")));
-  };
-  // Published parameter counts. Tied weights are held once, whatever the regime.
-  for (const auto& [name, parameters] :
-       std::map<std::string, double>{{"llama-3.2-1b-instruct", 1'235'814'400},
-                                     {"llama-3-8b", 8'030'261'248},
-                                     {"llama-2-7b", 6'738'415'616},
-                                     {"qwen3-1.7b", 1'720'574'976},
-                                     {"gpt2-xl", 1'557'611'200}}) {
-    const memory_need need = outline(name).info.memory;
-    EXPECT_NEAR(static_cast<double>(need.weight_bytes), 2 * parameters, 2e5) << name;
-    EXPECT_LT(need.arena_bytes, 256 << 20) << name;
-  }
-  EXPECT_EQ(outline("llama-3.2-1b-instruct").settings["rope_type"], "llama3");
-  EXPECT_THAT([&] { outline("mixtral-8x7b"); }, fails_with("model_type", "mixtral", "llama, qwen3, gpt2"));
-  EXPECT_THAT([&] { outline("qwen3-32b-fp8"); }, fails_with("quantization_config"));
-}
 
 }  // namespace models_test

@@ -16,6 +16,7 @@ inline constexpr int max_heads = 4096;
 inline constexpr int max_head_size = 1024;
 inline constexpr int max_width = 1 << 20;
 inline constexpr int max_vocabulary = 1 << 21;
+inline constexpr int max_experts = 4096;
 
 inline int read_size(const config& file, std::string_view key, int fallback, int limit) {
   const int size = file.size(key, fallback);
@@ -29,6 +30,12 @@ inline double read_positive(const config& file, std::string_view key, std::optio
   return value;
 }
 
+/// 0 if the key is null, which turns the setting off.
+inline float read_unless_null(const config& file, std::string_view key, float fallback) {
+  if (file.is_null(key)) return 0;
+  return file.has(key) ? static_cast<float>(read_positive(file, key)) : fallback;
+}
+
 /// A float as the decimal that a config would spell it with.
 inline double as_written(float value) {
   return nlohmann::json::parse(std::string_view(fmt::format("{}", value))).get<double>();
@@ -39,6 +46,10 @@ template <class T>
 void require_setting(const config& file, std::string_view key, T only) {
   if (file.get(key, only) != only)
     file.reject(key, fmt::format("{}, the only setting that is implemented", only));
+}
+
+inline void require_unset(const config& file, std::string_view key) {
+  if (file.has(key)) file.reject(key, "none, as this family does not implement it");
 }
 
 inline activation read_activation(const config& file, std::string_view key, const char* fallback) {

@@ -11,13 +11,11 @@
 namespace stagecraft {
 
 /// Llama 2 and 3, and checkpoints of the same form such as SmolLM2.
-struct llama {
+struct llama : llama_names {
   static constexpr std::string_view model_type = "llama";
-  static constexpr std::string_view base_prefix = "model.";
-  static constexpr std::string_view embeddings = "model.embed_tokens.weight";
 
   static llama_config read(const config& file) {
-    if (file.has("sliding_window")) file.reject("sliding_window", "none in this family");
+    require_unset(file, "sliding_window");
     return llama_config::read(file);
   }
 
