@@ -248,7 +248,7 @@ __device__ void attend_part(const decode_attention_call<Variant>& call, const sp
   T* const query_rows = reinterpret_cast<T*>(dynamic_shared());
   uint4* const operands = reinterpret_cast<uint4*>(query_rows + (block::queries * HeadSize));
   const int begin_key = part.begin_key();
-  const int end_key = part.end_key();
+  int end_key = part.end_key();
 
   // In a fused decode, the last two warps make the new key and value.
   using transform_type = warp_transform<T, ceil_div(HeadSize, 64)>;
@@ -316,6 +316,8 @@ __device__ void attend_part(const decode_attention_call<Variant>& call, const sp
                   operands);
     ring.release(values);
     key = next_key;
+    // A score hook leaves no register to hold the end through a round, so it is found again.
+    if constexpr (changes_scores<Variant>) end_key = part.end_key();
     if (key < end_key && key < segment_start(index + 1)) continue;
 
     segment.close();
