@@ -44,6 +44,7 @@ struct row_arrangement {
   int head_size = 0;
   bool unit_length = false;  ///< Each row is divided by its Euclidean length.
 
+  friend bool operator==(const row_arrangement&, const row_arrangement&) = default;  // nvcc omits it.
   friend auto operator<=>(const row_arrangement&, const row_arrangement&) = default;
 };
 
