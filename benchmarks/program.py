@@ -17,7 +17,13 @@ def stagecraft(command: str, shape: str, *flags: str) -> dict[str, Any]:
 
 
 def streamed_elements(outline: dict[str, Any]) -> int:
-    """The weights that one decode step must read: all but an embedding table that is not the head too."""
+    """The weights that one decode step must read: not the tables that it looks up, nor idle experts."""
     settings = outline["config"]
-    table = 0 if settings["tie_word_embeddings"] else settings["vocab_size"] * settings["hidden_size"]
-    return int(outline["memory"]["weight_bytes"] // 2 - table)
+    unread_rows = 0 if settings["tie_word_embeddings"] else settings["vocab_size"]
+    if outline["family"] in ("gpt2", "gpt_bigcode", "opt"):
+        unread_rows += settings["max_position_embeddings"]
+    if "num_experts" in settings:
+        layers = settings["num_hidden_layers"] - len(settings.get("mlp_only_layers", []))
+        idle = settings["num_experts"] - settings["num_experts_per_tok"]
+        unread_rows += layers * idle * 3 * settings["moe_intermediate_size"]
+    return int(outline["memory"]["weight_bytes"] // 2 - unread_rows * settings["hidden_size"])

@@ -12,6 +12,7 @@ from engine_rows import engine_rows
 from program import PROGRAM, stagecraft, streamed_elements
 from sampling_rows import sampling_rows
 from startup import measure_startup
+from zoo_rows import zoo_rows
 
 # Batch-1 decode, as a multiple of compiled PyTorch's speed.
 GPU_TARGETS = {"smollm2-135m": 1.5, "qwen3-0.6b": 1.35, "llama-3.2-1b": 1.12, "llama-3.1-8b": 1.03}
@@ -58,6 +59,7 @@ def gpu_rows(wanted: str) -> Iterator[str]:
     yield from (context_row(shape, bandwidth) for shape in GPU_TARGETS if wanted in f"context {shape}")
     if wanted in "startup llama-3.2-1b":
         yield measure_startup(PROGRAM, stagecraft("inspect", "llama-3.2-1b"))
+    yield from zoo_rows(wanted, bandwidth)
 
 
 def main() -> None:
