@@ -1,6 +1,5 @@
 #pragma once
 
-#include <concepts>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -13,15 +12,9 @@ namespace stagecraft {
 
 namespace detail {
 
-template <class Plan, class Call>
-tensor launch_expert_call([[maybe_unused]] Plan& plan, const Call& call) {
-  if constexpr (std::derived_from<typename Plan::backend, cuda>) {
-    fail("{}: the cuda back end has no kernels for experts; load this model on the cpu back end",
-         Call::kernel_name);
-  } else {
-    plan.launch(call);
-    return call.output;
-  }
+tensor launch_expert_call(auto& plan, const auto& call) {
+  plan.launch(call);
+  return call.output;
 }
 
 }  // namespace detail

@@ -45,6 +45,7 @@ struct route_row {
 /// those chosen.
 struct route_call {
   static constexpr std::string_view kernel_name = "route";
+  static constexpr bool host_only = true;
   tensor input;
   bool renormalise = false;
   tensor output;
@@ -53,6 +54,7 @@ struct route_call {
 /// output = the sum, over a row's experts in order, of share * down(function(gate(input)) * up(input))
 struct experts_call {
   static constexpr std::string_view kernel_name = "experts";
+  static constexpr bool host_only = true;
   /// Each expert's rows are padded to this, so that it starts a tile on every back end.
   static constexpr int row_multiple = 32;
 
