@@ -2,11 +2,13 @@
 # STAGECRAFT_CUDA.
 option(STAGECRAFT_STATIC "Link fmt, PCRE2 and utf8proc into the program" OFF)
 
-find_package(Boost 1.74 CONFIG REQUIRED)
-find_package(Eigen3 3.4 CONFIG REQUIRED)
-find_package(fmt 8 CONFIG REQUIRED)
-find_package(nlohmann_json 3.10 CONFIG REQUIRED)
-find_package(Threads REQUIRED)
+foreach(stagecraft_need IN ITEMS "Boost;1.74;CONFIG" "Eigen3;3.4;CONFIG" "fmt;8;CONFIG" "nlohmann_json;3.10;CONFIG" Threads)
+  if(CMAKE_FIND_PACKAGE_NAME STREQUAL "stagecraft")
+    find_dependency(${stagecraft_need})  # Leaves this file if it is missing.
+  else()
+    find_package(${stagecraft_need} REQUIRED)
+  endif()
+endforeach()
 
 # Sets `target` to the name under which the component can be changed.
 function(stagecraft_add_component name)

@@ -13,7 +13,8 @@
 using namespace stagecraft;
 
 int main(int argc, char** argv) try {
-  const config file = config::from_text(cli::shapes().at(argc > 1 ? argv[1] : "smollm2-135m").dump(), "shape");
+  const config file =
+      config::from_text(cli::shapes().at(argc > 1 ? argv[1] : "smollm2-135m").dump(), "shape");
   const load_options options{.max_context = 256, .engine = {.background = false}};
   std::vector<language_model> models;
   models.push_back(load_random<llama>(file, options));
@@ -31,8 +32,9 @@ int main(int argc, char** argv) try {
     ratio = seconds[1] / seconds[0];
   }
   std::ranges::sort(ratios);
-  std::cout << fmt::format("{}: a user's activation takes {:.3f} of the built-in one's time (quartiles {:.3f}, {:.3f})\n",
-                           models.front().info().backend, ratios[100], ratios[50], ratios[150]);
+  std::cout << fmt::format(
+      "{}: a user's activation takes {:.3f} of the built-in one's time (quartiles {:.3f}, {:.3f})\n",
+      models.front().info().backend, ratios[100], ratios[50], ratios[150]);
 } catch (const std::exception& problem) {
   std::cerr << problem.what() << '\n';
   return 1;

@@ -41,8 +41,9 @@ struct bench_command {
         ->capture_default_str();
     command.add_option("--temperature", temperature)->capture_default_str();
     command.add_flag("--json", as_json, "Print JSON");
-    command.add_option("--profile", trace_file,
-                       "Time each group of operations alone: a table on stderr, and a Perfetto trace in this file");
+    command.add_option(
+        "--profile", trace_file,
+        "Time each group of operations alone: a table on stderr, and a Perfetto trace in this file");
     model.add_running(command);
     command.callback([this] { run(); });
   }

@@ -19,7 +19,8 @@ struct check_command {
   std::optional<double> tolerance;
 
   explicit check_command(CLI::App& app) {
-    CLI::App& command = *app.add_subcommand("check", "Name the first operation that departs from its native twin");
+    CLI::App& command =
+        *app.add_subcommand("check", "Name the first operation that departs from its native twin");
     model.add_model(command);
     command.add_option("--prompt", prompt, "The text to run");
     command.add_option("--save", save, "Save the keys as safetensors instead")
@@ -58,7 +59,8 @@ struct check_command {
     result.tolerance = tolerance.value_or(result.tolerance);
     const auto describe = [](const stagecraft::key_error& key) {
       return fmt::format("{} writes \"{}\"{} with an error of {:.2g} at position {}", key.ops, key.key,
-                         key.layer < 0 ? "" : fmt::format(" in layer {}", key.layer), key.error, key.position);
+                         key.layer < 0 ? "" : fmt::format(" in layer {}", key.layer), key.error,
+                         key.position);
     };
     if (const stagecraft::key_error* first = result.first_departure())
       stagecraft::fail("{}; the tolerance is {:.2g}", describe(*first), result.tolerance);

@@ -29,8 +29,8 @@ inline json describe_stages(const std::vector<stagecraft::lowered_stage>& stages
   return all;
 }
 
-/// The keys of a decoding step, up to the end of the first layer and after the last. A key lives from one group
-/// to another, counted through all stages.
+/// The keys of a decoding step, up to the end of the first layer and after the last. A key lives from one
+/// group to another, counted through all stages.
 inline json describe_keys(const std::vector<stagecraft::stored_key>& keys) {
   json all = json::array();
   for (const stagecraft::stored_key& key : keys) {
@@ -53,7 +53,8 @@ inline std::string as_graphviz(const stagecraft::model_outline& outline) {
   for (std::size_t stage = 0; stage < outline.decode.size(); ++stage) {
     text += fmt::format("  subgraph cluster_{0} {{\n    label=\"stage {0}\";\n", stage);
     for (const stagecraft::lowered_group& group : outline.decode[stage])
-      text += fmt::format("    g{} [label={}{}];\n", index++, json(group.name).dump(), group.on_host ? ", style=dashed" : "");
+      text += fmt::format("    g{} [label={}{}];\n", index++, json(group.name).dump(),
+                          group.on_host ? ", style=dashed" : "");
     text += "  }\n";
   }
   for (const stagecraft::stored_key& key : outline.decode_keys) {

@@ -55,7 +55,8 @@ target_link_libraries(generate PRIVATE model stagecraft::text)
 target_link_options(generate PRIVATE $<$<CONFIG:Release>:-s>)
 )";
 
-inline constexpr std::string_view specialised_cuda = R"(set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG" CACHE STRING "")
+inline constexpr std::string_view specialised_cuda =
+    R"(set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG" CACHE STRING "")
 # Hopper. For another GPU, name its own, such as 80 or 89.
 set(STAGECRAFT_CUDA_ARCHITECTURES 90a-real CACHE STRING "")
 )";
@@ -66,7 +67,8 @@ struct specialize_command {
   std::filesystem::path folder;
 
   explicit specialize_command(CLI::App& app) {
-    CLI::App& command = *app.add_subcommand("specialize", "Write a CMake project that builds one model's program");
+    CLI::App& command =
+        *app.add_subcommand("specialize", "Write a CMake project that builds one model's program");
     model.add_model_or_shape(command);
     command.add_option("--backend", backend)->check(CLI::IsMember({"cpu", "cuda"}))->capture_default_str();
     command.add_option("--out", folder, "A new or empty folder")->required();
@@ -78,7 +80,8 @@ struct specialize_command {
     const stagecraft::model_outline outline = stagecraft::inspect(model.config());
     std::string fields;
     for (const auto& field : outline.settings.items())
-      fields += fmt::format("      {{{}, {}}},\n", json(field.key()).dump(), json(field.value().dump()).dump());
+      fields +=
+          fmt::format("      {{{}, {}}},\n", json(field.key()).dump(), json(field.value().dump()).dump());
     const std::string_view half = outline.stored_type == element_type::bf16 ? "bf16" : "f16";
     const bool on_gpu = backend == "cuda";
 
@@ -94,9 +97,10 @@ struct specialize_command {
     const auto prefix = std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path();
     write_file(folder / "CMakeLists.txt",
                fmt::format(specialised_project, fmt::arg("cuda_settings", on_gpu ? specialised_cuda : ""),
-                           fmt::arg("languages", on_gpu ? "CXX CUDA" : "CXX"), fmt::arg("prefix", prefix.string()),
-                           fmt::arg("backend", backend)));
-    print(fmt::format("Wrote {}. In it, run: cmake -B build -G Ninja && cmake --build build\n", folder.string()));
+                           fmt::arg("languages", on_gpu ? "CXX CUDA" : "CXX"),
+                           fmt::arg("prefix", prefix.string()), fmt::arg("backend", backend)));
+    print(fmt::format("Wrote {}. In it, run: cmake -B build -G Ninja && cmake --build build\n",
+                      folder.string()));
   }
 };
 

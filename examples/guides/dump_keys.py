@@ -13,7 +13,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 def main(name: str, text: str, path: str) -> None:
     ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
     with torch.no_grad():
-        result = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(ids, output_hidden_states=True)
+        result = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(
+            ids, output_hidden_states=True
+        )
     # The last hidden state has been through the final norm.
     keys = {f"layers.{i}.output": state[0] for i, state in enumerate(result.hidden_states[1:-1])}
     save_file(keys | {"logits": result.logits[0]}, path)

@@ -75,7 +75,9 @@ TEST_F(Cli, GenerateGivesSamplesAndStopsAtAString) {
 TEST_F(Cli, InspectShowsKeysTwinsAndAGraph) {
   const json report = run_json("inspect --json --exclude-ops attention,cuda_add" + model);
   EXPECT_EQ(report["stages"]["decode"][1]["groups"][1],
-            (json{{"ops", "attention"}, {"kernels", {"to_host", "heads", "attention", "from_host"}}, {"on_host", true}}));
+            (json{{"ops", "attention"},
+                  {"kernels", {"to_host", "heads", "attention", "from_host"}},
+                  {"on_host", true}}));
   // Two embeddings, and then their sum, which the first layer's residual reads last.
   EXPECT_EQ(report["keys"][2]["key"], "embedded");
   EXPECT_EQ(report["keys"][2]["first_group"], 2);
@@ -87,9 +89,11 @@ TEST_F(Cli, InspectShowsKeysTwinsAndAGraph) {
 
 TEST_F(Cli, CheckComparesWithTheTwinOrADump) {
   EXPECT_THAT(run("check --backend cpu" + model).out, HasSubstr("keys are within 0.001"));
-  expect_failure("check --backend cpu --dtype bfloat16 --tolerance 1e-5" + model, "embedding writes \"words\"");
+  expect_failure("check --backend cpu --dtype bfloat16 --tolerance 1e-5" + model,
+                 "embedding writes \"words\"");
   EXPECT_EQ(run("check --backend native --prompt 'the cat' --save keys" + model).status, 0);
-  EXPECT_THAT(run("check --backend cpu --prompt 'the cat' --against keys" + model).out, HasSubstr("all 3 keys"));
+  EXPECT_THAT(run("check --backend cpu --prompt 'the cat' --against keys" + model).out,
+              HasSubstr("all 3 keys"));
   expect_failure("check --prompt 'the cat and more' --against keys" + model, "layers.0.output has shape");
 }
 

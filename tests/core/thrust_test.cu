@@ -24,7 +24,8 @@ TEST(views, a_device_vector_survives_a_round_trip) {
   thrust::device_vector<float> vector(6, 2.5F);
   const auto [first, last] = to_thrust<float>(from_thrust(vector, 3).values, 2);
   const thrust::host_vector<float> copy(first, last);
-  EXPECT_THAT(std::vector<float>(copy.begin(), copy.end()), testing::ElementsAre(2.5F, 2.5F, 2.5F, 2.5F, 2.5F, 2.5F));
+  EXPECT_THAT(std::vector<float>(copy.begin(), copy.end()),
+              testing::ElementsAre(2.5F, 2.5F, 2.5F, 2.5F, 2.5F, 2.5F));
 }
 
 }  // namespace

@@ -38,7 +38,8 @@ TEST(views, what_is_no_dense_float_tensor_is_refused) {
   DLTensor source{memory.data(), {kDLCPU, 0}, 3, {kDLFloat, 32, 1}, shape.data(), nullptr, 4};
   EXPECT_EQ(from_dlpack(source).rows, 6);
   EXPECT_EQ(from_dlpack(source).values.data, &memory[1]);
-  EXPECT_THAT([&] { to_eigen<Eigen::half>(from_dlpack(source).values, 6); }, fails_with("float32", "float16"));
+  EXPECT_THAT([&] { to_eigen<Eigen::half>(from_dlpack(source).values, 6); },
+              fails_with("float32", "float16"));
   source.dtype.code = kDLInt;
   EXPECT_THAT([&] { from_dlpack(source); }, fails_with("type code 0"));
   std::array<std::int64_t, 3> strides{12, 1, 3};

@@ -44,11 +44,13 @@ inline void expect_recorded_logits(language_model& llm, const std::string& chang
   const std::vector<float> expected = recorded(change);
   ASSERT_EQ(found.size(), expected.size());
   if (llm.info().type == element_type::bf16) {
-    EXPECT_LE(rms_difference(found, expected), 1.5 * rms_difference(recorded(change + ".bfloat16"), expected));
+    EXPECT_LE(rms_difference(found, expected),
+              1.5 * rms_difference(recorded(change + ".bfloat16"), expected));
     return;
   }
   const auto [least, most] = std::ranges::minmax(expected);
-  for (std::size_t i = 0; i < found.size(); ++i) ASSERT_NEAR(found[i], expected[i], 1e-4 * (most - least)) << i;
+  for (std::size_t i = 0; i < found.size(); ++i)
+    ASSERT_NEAR(found[i], expected[i], 1e-4 * (most - least)) << i;
 }
 
 /// Samples, beams, shared prefixes, odd chunks and preemption must all give what a plain pass gives.
@@ -59,7 +61,8 @@ inline void expect_engine_carries_state(load_options options) {
   language_model crowded = load_folder<llama>(fixture_folder("llama"), options);
   const std::vector<token_id> ids = recorded_ids();
   std::vector<std::vector<token_id>> prompts;
-  for (const int length : std::vector{150, 130, 64, 63, 1}) prompts.emplace_back(ids.begin(), ids.begin() + length);
+  for (const int length : std::vector{150, 130, 64, 63, 1})
+    prompts.emplace_back(ids.begin(), ids.begin() + length);
   generate_options sampled{.max_tokens = 70, .temperature = 1, .seed = 3};
   sampled.ignore_eos = true;
   sampled.logprobs = 0;
@@ -103,7 +106,9 @@ class OnBackend : public testing::TestWithParam<std::string> {
     options.threads = 2;
   }
 
-  [[nodiscard]] language_model load_llama() const { return load_folder<llama>(fixture_folder("llama"), options); }
+  [[nodiscard]] language_model load_llama() const {
+    return load_folder<llama>(fixture_folder("llama"), options);
+  }
   [[nodiscard]] bool on_twin() const { return GetParam() == "native"; }
 
   load_options options = options_for(GetParam());

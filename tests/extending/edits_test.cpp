@@ -19,9 +19,9 @@ using testing::IsEmpty;
 
 config llama_file() { return config::from_file(fixture_folder("llama") / "config.json"); }
 
-model_edit linear_mlp(const std::vector<int>& layers, int width = 96) {
-  return replace_ops(layers, [width](int /*layer*/) {
-    return block<in<"middle">, out<"mlp.down">>(linear<"middle", "mlp.down">(weights()["mlp"], width));
+model_edit linear_mlp(const std::vector<int>& layers, int width = 96, const std::string& name = "mlp") {
+  return replace_ops(layers, [width, name](int /*layer*/) {
+    return block<in<"middle">, out<"mlp.down">>(linear<"middle", "mlp.down">(weights()[name], width));
   });
 }
 
@@ -49,7 +49,8 @@ TEST_P(Edits, TheEngineCarriesEachSequencesState) {
 TEST_P(Edits, AReplacementDropsTheOperationsAndWeightsThatItMakesIdle) {
   const std::size_t whole = measure_folder<llama>(fixture_folder("llama"), options).memory.weight_bytes;
   const auto extra = std::make_shared<memory_tensors>();
-  extra->add("mlp.weight", {96, 96}, read_floats(*open_safetensors(change_file("mlp.safetensors")), "mlp.weight"));
+  extra->add("mlp.weight", {96, 96},
+             read_floats(*open_safetensors(change_file("mlp.safetensors")), "mlp.weight"));
   options.edits = {linear_mlp({1})};
   options.extra_weights = {extra};
   language_model llm = load_llama();
@@ -71,6 +72,28 @@ TEST_P(Edits, ExtraWeightsTakeThePlaceOfTheCheckpoints) {
   EXPECT_THAT(load_llama().logits(std::vector{5, 6}), testing::Each(0));
 }
 
+TEST_P(Edits, AddedWeightsLeaveTheNumberFormatAlone) {
+  options.type.reset();
+  const element_type usual = load_llama().info().type;
+  const auto extra = std::make_shared<memory_tensors>();
+  extra->add("a.weight", {96, 96}, std::vector<float>(std::size_t{96} * 96));
+  extra->add("lm_head.weight", {301, 96}, std::vector<float>(std::size_t{301} * 96));
+  options.extra_weights = {extra};
+  options.edits = {linear_mlp({0}, 96, "a")};
+  EXPECT_EQ(load_llama().info().type, usual);
+}
+
+TEST_P(Edits, ATapGivesTheEditedKey) {
+  const std::vector ids{5, 6};
+  const std::vector<float> plain = load_llama().forward(ids, {{"output", {0}}}).keys.at(0).values;
+  add_convolution();
+  const forward_result edited = load_llama().forward(ids, {{"output", {0}}, {"unedited", {0}}});
+  ASSERT_EQ(edited.keys.size(), 2);
+  EXPECT_EQ(edited.keys[0].values, plain);
+  EXPECT_EQ(edited.keys[1].key, "output");
+  EXPECT_NE(edited.keys[1].values, plain);
+}
+
 TEST_P(Edits, MistakesAreNamed) {
   const auto load = [&] { static_cast<void>(load_llama()); };
   options.edits = {linear_mlp({2})};
@@ -79,10 +102,9 @@ TEST_P(Edits, MistakesAreNamed) {
   EXPECT_THAT(load, fails_with("mlp.down", "64", "96"));
   options.edits = {linear_mlp({0})};
   EXPECT_THAT(load, fails_with("mlp.weight"));
-  options.edits = {replace_ops({1}, [](int /*layer*/) {
-    return block<in<"middle">, out<"qkv">>(element_wise<"middle", "qkv">());
-  })};
-  EXPECT_THAT(load, fails_with("\"middle\"", "layer 1"));
+  options.edits = {replace_ops(
+      {1}, [](int /*layer*/) { return block<in<"middle">, out<"qkv">>(element_wise<"middle", "qkv">()); })};
+  EXPECT_THAT(load, fails_with("\"middle\"", "layer 1", "attention.normed, hidden, qkv"));
   add_convolution();
   const auto extra = std::make_shared<memory_tensors>();
   extra->add("conv.1.weight", {96, 4}, std::vector<float>(std::size_t{96} * 4));
@@ -91,7 +113,8 @@ TEST_P(Edits, MistakesAreNamed) {
   EXPECT_THAT([&] { extra->add("x", {2, 2}, {1}); }, fails_with("x", "[2, 2]", "1 values"));
 }
 
-INSTANTIATE_TEST_SUITE_P(All, Edits, testing::Values("native", "cpu_float32", "cpu_bfloat16", "bfloat16"), backend_name());
+INSTANTIATE_TEST_SUITE_P(All, Edits, testing::Values("native", "cpu_float32", "cpu_bfloat16", "bfloat16"),
+                         backend_name());
 
 TEST(Inspect, ShowsWhatRunsOnTheHost) {
   load_options options;
@@ -170,6 +193,13 @@ TEST_F(CompileMode, SomeOperationsSwapOnlyAtOneToken) {
   EXPECT_EQ(result(1), 0);
   EXPECT_EQ(result(2), 1);
   EXPECT_EQ(result(20), 1);
+
+  options.max_batch_tokens = 4;
+  const forward_result stored = load_folder<llama>(fixture_folder("llama"), options)
+                                    .forward(std::vector<token_id>(5, 7), {{std::string(tap::stored_keys)}});
+  EXPECT_EQ(stored.keys.back().values, stored.logits.values);
+  EXPECT_EQ(stored.at("mlp.down", 0, 3)[95], 1);
+  EXPECT_EQ(stored.at("mlp.down", 0, 4)[0], 0);
 }
 
 TEST_F(CompileMode, ABackEndWithoutAFormRunsThePortableOne) {

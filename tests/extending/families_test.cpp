@@ -17,7 +17,8 @@ using testing::ElementsAre;
 class OwnFamily : public OnBackend {};
 
 TEST_P(OwnFamily, GraniteMatchesTransformersAndWorksWithTheEngine) {
-  language_model llm = load_weights<guide::granite>(granite_settings(), *open_checkpoint(fixture_folder("llama")), options);
+  language_model llm =
+      load_weights<guide::granite>(granite_settings(), *open_checkpoint(fixture_folder("llama")), options);
   expect_recorded_logits(llm, "granite");
   const std::vector<std::vector<token_id>> prompts{{5, 6, 7}, recorded_ids()};
   EXPECT_EQ(llm.generate_batch(prompts)[1].token_ids, llm.generate(prompts[1]).token_ids);
@@ -66,17 +67,20 @@ static_assert(has_form<signing_on_cuda, hip> && !has_form<signing, hip>);
 template <class Tag>
 language_model load_signed() {
   load_options options;
-  options.edits = {replace_ops<Tag>({0}, [](int /*layer*/) {
+  options.edits = {replace_ops<hpu, xpu>({0}, [](int /*layer*/) {
     return block<in<"middle">, out<"output">>(custom<"middle", "output", signing>());
   })};
   return load_folder<llama, Tag>(fixture_folder("llama"), options);
 }
 
-float signature(language_model llm) { return llm.forward(std::vector{5}, {{"output", {0}}}).at("output", 0, 0)[0]; }
+float signature(language_model llm) {
+  return llm.forward(std::vector{5}, {{"output", {0}}}).at("output", 0, 0)[0];
+}
 
 TEST(OwnTag, RunsItsOwnFormOrThatOfItsFallback) {
   EXPECT_EQ(signature(load_signed<xpu>()), 2);
   EXPECT_EQ(signature(load_signed<hpu>()), 1);
+  EXPECT_EQ(signature(load_signed<native>()), 1);
 }
 
 TEST(OwnTag, LeavesOutItsVendorsUnusedOperations) {

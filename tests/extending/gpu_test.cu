@@ -38,8 +38,8 @@ TEST_P(OwnKernels, AnActivationIsFusedIntoItsLinear) {
 }
 
 TEST_P(OwnKernels, GraniteMatchesTransformers) {
-  language_model llm =
-      load_weights<guide::granite, small_cuda>(granite_settings(), *open_checkpoint(fixture_folder("llama")), options);
+  language_model llm = load_weights<guide::granite, small_cuda>(
+      granite_settings(), *open_checkpoint(fixture_folder("llama")), options);
   expect_recorded_logits(llm, "granite");
 }
 

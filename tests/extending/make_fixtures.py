@@ -26,7 +26,9 @@ def convolved(filters):
     model = llama()
     for layer, weight in zip(model.model.layers, filters, strict=True):
         layer.register_forward_hook(
-            lambda _, __, x, w=weight: x + functional.conv1d(functional.pad(x.mT, (3, 0)), w, groups=len(w)).mT
+            lambda _, __, x, w=weight: (
+                x + functional.conv1d(functional.pad(x.mT, (3, 0)), w, groups=len(w)).mT
+            )
         )
     return model
 

@@ -21,7 +21,8 @@ using testing::Not;
 using testing::UnorderedElementsAre;
 
 std::vector<std::string> llama_ops() {
-  return {"embedding", "rms_norm", "linear", "rotary", "attention", "add", "pair_wise", "output_rows", "sample"};
+  return {"embedding", "rms_norm",  "linear",      "rotary", "attention",
+          "add",       "pair_wise", "output_rows", "sample"};
 }
 
 /// A user's attention, whose zeros no other would give.
@@ -93,7 +94,8 @@ TEST_P(Twins, ACheckNamesTheOperationThatDepartsAndNoOther) {
   EXPECT_EQ(first->key, "middle");
   EXPECT_EQ(first->layer, 0);
   EXPECT_EQ(first->position, 148);
-  for (const key_error& key : report.keys) EXPECT_TRUE(key.error <= report.tolerance || key.ops == "add") << key.ops;
+  for (const key_error& key : report.keys)
+    EXPECT_TRUE(key.error <= report.tolerance || key.ops == "add") << key.ops;
 }
 
 TEST_P(Twins, AProfileCountsEveryGroupsRunsAndBytes) {
@@ -118,12 +120,17 @@ TEST_P(Twins, AProfileCountsEveryGroupsRunsAndBytes) {
   EXPECT_EQ(nlohmann::json::parse(profile.trace())["traceEvents"].size(), runs);
 }
 
-INSTANTIATE_TEST_SUITE_P(All, Twins, testing::Values("cpu_float32", "cpu_bfloat16", "bfloat16"), backend_name());
+INSTANTIATE_TEST_SUITE_P(All, Twins, testing::Values("cpu_float32", "cpu_bfloat16", "bfloat16"),
+                         backend_name());
 
 class Registrar : public OnBackend {
  protected:
-  [[nodiscard]] registration chosen() const { return measure_folder<llama>(fixture_folder("llama"), options).ops; }
-  void offer(implementation about) { options.ops.add<cpu, attention_call<>>(std::move(about), attend_to_nothing); }
+  [[nodiscard]] registration chosen() const {
+    return measure_folder<llama>(fixture_folder("llama"), options).ops;
+  }
+  void offer(implementation about) {
+    options.ops.add<cpu, attention_call<>>(std::move(about), attend_to_nothing);
+  }
 };
 
 TEST_P(Registrar, ListsWhatItRegisteredInOrder) {
@@ -177,8 +184,9 @@ TEST_P(Registrar, AFailedEntryWarnsAndTheRestRegister) {
   options.ops.add<cuda, attention_call<>>({"attention", "elsewhere"}, attend_to_nothing);
   offer({"attention", "sound"});
   EXPECT_EQ(chosen().implementations.back(), "sound");
-  EXPECT_THAT(warnings, ElementsAre(HasSubstr("throwing is not registered: no licence"),
-                                    HasSubstr("misplaced is not registered"), HasSubstr("cuda cannot run on cpu")));
+  EXPECT_THAT(warnings,
+              ElementsAre(HasSubstr("throwing is not registered: no licence"),
+                          HasSubstr("misplaced is not registered"), HasSubstr("cuda cannot run on cpu")));
 }
 
 INSTANTIATE_TEST_SUITE_P(Cpu, Registrar, testing::Values("cpu_float32"), backend_name());
@@ -189,10 +197,15 @@ TEST(Registrars, AnySetOfExclusionsGivesTheSameText) {
     options.ops.exclude = excluded;
     options.load_tokenizer = false;
     options.threads = 1;
-    return load_folder<llama>(fixture_folder("llama"), options).generate(std::vector{9, 8, 7}, {.max_tokens = 6}).token_ids;
+    return load_folder<llama>(fixture_folder("llama"), options)
+        .generate(std::vector{9, 8, 7}, {.max_tokens = 6})
+        .token_ids;
   };
   const std::vector<token_id> expected = text({});
-  EXPECT_TRUE(rc::check([&] { RC_ASSERT(text(*rc::gen::container<std::vector<std::string>>(rc::gen::elementOf(llama_ops()))) == expected); }));
+  EXPECT_TRUE(rc::check([&] {
+    RC_ASSERT(text(*rc::gen::container<std::vector<std::string>>(rc::gen::elementOf(llama_ops()))) ==
+              expected);
+  }));
 }
 
 TEST(Dumps, SavedKeysAreComparedByName) {

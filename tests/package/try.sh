@@ -31,8 +31,9 @@ case $way in
     build_project -DCMAKE_PREFIX_PATH="$work/prefix" -DCMAKE_CXX_COMPILER=g++ -DHAS_CUDA="$has_cuda"
     expect_text project/build/forwards "$model" "$prompt"
     expect_text project/build/backwards "$model" "$prompt"
-    g++ -std=c++20 -Iprefix/include "$root/examples/operation_list.cpp" -o plain
-    diff <(./plain) <("$build/bin/example_operation_list")
+    g++ -std=c++20 -Iprefix/include project/text.cpp "$root/tests/package/fetched/main.cpp" -o plain \
+      -lfmt -lpcre2-8 -lutf8proc -lcurl -lcrypto
+    expect_text ./plain "$model" "$prompt"
     ;;
   git)
     mkdir origin

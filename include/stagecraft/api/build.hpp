@@ -57,7 +57,8 @@ template <class Family, class Backend>
   const lowered_model lowered(definition, device, options, std::numeric_limits<std::size_t>::max());
   const plan& decode = lowered.plan_of({true, true});
   const plan& prefill = lowered.plan_of({false, false});
-  model_outline result{{}, stored, lowered.info(), decode.stages, prefill.stages, {}, decode.keys, prefill.keys};
+  model_outline result{{}, stored,      lowered.info(), decode.stages, prefill.stages,
+                       {}, decode.keys, prefill.keys};
   for (const resources* memory : std::array{&lowered.memory(), &lowered.twin_memory()}) {
     for (const auto& [request, view] : memory->weights_to_load()) result.weights.push_back(request);
   }

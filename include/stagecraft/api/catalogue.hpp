@@ -36,7 +36,8 @@ namespace stagecraft::detail {
 
 struct backend_entry {
   std::string (*problem)(const load_options&) = nullptr;
-  std::unique_ptr<model> (*build)(const config&, const tensor_source&, const load_options&, definer) = nullptr;
+  std::unique_ptr<model> (*build)(const config&, const tensor_source&, const load_options&,
+                                  definer) = nullptr;
   model_info (*measure)(const config&, const tensor_source&, const load_options&, definer) = nullptr;
   definer define = nullptr;
 };
@@ -62,9 +63,8 @@ inline constexpr bool compiles_cuda = false;
 /// Whether a tag takes the place of one of the library's. One that derives from none takes that of `cpu`.
 template <class Tag, class Backend>
 inline constexpr bool stands_for =
-    std::derived_from<Tag, Backend> ||
-    (std::is_same_v<Backend, cpu> && std::derived_from<Tag, backend_tag> && !std::derived_from<Tag, native> &&
-     !std::derived_from<Tag, cuda>);
+    std::derived_from<Tag, Backend> || (std::is_same_v<Backend, cpu> && std::derived_from<Tag, backend_tag> &&
+                                        !std::derived_from<Tag, native> && !std::derived_from<Tag, cuda>);
 
 template <class Backend, class... Wanted>
 struct tag_for : std::type_identity<Backend> {};

@@ -33,7 +33,8 @@ struct check_report {
 
   /// Null if there is none.
   [[nodiscard]] const key_error* first_departure() const {
-    const auto found = std::ranges::find_if(keys, [&](const key_error& key) { return key.error > tolerance; });
+    const auto found =
+        std::ranges::find_if(keys, [&](const key_error& key) { return key.error > tolerance; });
     return found == keys.end() ? nullptr : &*found;
   }
 };
@@ -57,7 +58,8 @@ inline key_error compare_key(const tapped_key& key, std::span<const float> refer
     }
     const double ratio = difference == 0 ? 0 : std::sqrt(difference / length);
     const double error = std::isnan(ratio) ? HUGE_VAL : ratio;
-    if (error > worst.error) worst = {worst.key, worst.ops, key.layer, first_position + static_cast<int>(row), error};
+    if (error > worst.error)
+      worst = {worst.key, worst.ops, key.layer, first_position + static_cast<int>(row), error};
   }
   return worst;
 }
@@ -81,21 +83,27 @@ inline std::vector<std::string> dump_names(std::span<const tapped_key> keys) {
 /// shows at its own operation and not after it. This overwrites both caches.
 inline check_report check_against_twin(model& subject, model& twin, std::span<const token_id> ids) {
   const int size = static_cast<int>(ids.size());
-  require_between("the number of tokens to check", size, 1, std::min(subject.info().max_context, twin.info().max_context));
+  require_between("the number of tokens to check", size, 1,
+                  std::min(subject.info().max_context, twin.info().max_context));
   std::vector<int> pages(ceil_div(size, subject.info().limits.page_tokens));
   std::iota(pages.begin(), pages.end(), 0);
   check_report report{{}, usual_tolerance(subject.info().type)};
   for (int start = 0; start < size;) {
     const int count = std::clamp(size - 2 - start, 1, std::min(64, subject.info().limits.outputs));
-    const chunk part{.ids = ids.subspan(start, count), .start = start, .pages = pages, .outputs = count, .planned_length = size};
+    const chunk part{.ids = ids.subspan(start, count),
+                     .start = start,
+                     .pages = pages,
+                     .outputs = count,
+                     .planned_length = size};
     std::vector<tap> all{{std::string(tap::stored_keys)}};
     const std::vector<tapped_key> own = subject.trace(part, all);
     all.front().overwrite = std::span(own).subspan(1);
     const std::vector<tapped_key> expected = twin.trace(part, all);
     for (const tapped_key& key : all.front().overwrite) {
-      const auto reference = std::ranges::find(expected.begin() + 1, expected.end(), key.order, &tapped_key::order);
-      require(reference != expected.end() && reference->key == key.key, "the twin has no key \"{}\" in layer {}",
-              key.key, key.layer);
+      const auto reference =
+          std::ranges::find(expected.begin() + 1, expected.end(), key.order, &tapped_key::order);
+      require(reference != expected.end() && reference->key == key.key,
+              "the twin has no key \"{}\" in layer {}", key.key, key.layer);
       report.keys.push_back(detail::compare_key(key, reference->values, start));
     }
     start += count;
@@ -114,11 +122,13 @@ inline void save_keys(const std::filesystem::path& path, std::span<const tapped_
 
 /// Compares keys with each tensor of a dump, which names them as `save_keys` does. Errors add up along a
 /// model here, so a 16-bit run may need more than the `usual_tolerance`.
-inline check_report compare_keys(std::span<const tapped_key> keys, const tensor_source& dump, double tolerance) {
+inline check_report compare_keys(std::span<const tapped_key> keys, const tensor_source& dump,
+                                 double tolerance) {
   const std::vector<std::string> names = detail::dump_names(keys);
   require(!dump.names().empty(), "the dump has no tensors");
   for (const std::string& name : dump.names())
-    require(std::ranges::count(names, name) > 0, "the dump has a tensor {}, which is none of the tapped keys", name);
+    require(std::ranges::count(names, name) > 0, "the dump has a tensor {}, which is none of the tapped keys",
+            name);
   check_report report{{}, tolerance};
   for (std::size_t i = 0; i < keys.size(); ++i) {
     if (!dump.contains(names[i])) continue;
@@ -128,7 +138,8 @@ inline check_report compare_keys(std::span<const tapped_key> keys, const tensor_
                 about.shape.back() == key.width,
             "the dump's {} has shape [{}]; the key has [{}, {}]", names[i], fmt::join(about.shape, ", "),
             key.values.size() / key.width, key.width);
-    report.keys.push_back(detail::compare_key(key, detail::read_as_floats(dump, names[i], 0, key.values.size()), 0));
+    report.keys.push_back(
+        detail::compare_key(key, detail::read_as_floats(dump, names[i], 0, key.values.size()), 0));
   }
   return report;
 }

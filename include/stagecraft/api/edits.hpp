@@ -21,7 +21,8 @@ std::vector<std::string_view> names_of(type_list<Links...> /*links*/) {
 }
 
 template <class... Links, std::size_t... Is>
-auto name_tensors(type_list<Links...> /*links*/, std::span<const tensor> inputs, std::index_sequence<Is...> /*all*/) {
+auto name_tensors(type_list<Links...> /*links*/, std::span<const tensor> inputs,
+                  std::index_sequence<Is...> /*all*/) {
   return values((key_name<Links::name>{} = inputs[Is])...);
 }
 
@@ -41,8 +42,8 @@ model_edit make_edit(bool inserts, std::vector<int> layers, MakeBlock make_block
                                  name_tensors(inputs{}, found, std::make_index_sequence<count(inputs{})>{}),
                                  plan)[key_name<type_at<0, outputs>::name>{}];
     };
-    return {(inserts ? names_of(inputs{}) : names_of(outputs{})).front(), std::move(layers), names_of(inputs{}),
-            lower_edit};
+    return {(inserts ? names_of(inputs{}) : names_of(outputs{})).front(), std::move(layers),
+            names_of(inputs{}), lower_edit};
   }
 }
 

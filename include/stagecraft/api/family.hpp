@@ -33,8 +33,9 @@ struct model_definition;
 using definer = model_definition (*)(const config&, const tensor_source&, const load_options&);
 
 // A family is a struct with `model_type`, `base_prefix`, `embeddings`, `read(config)` and
-// `operations(settings)`; see models/llama.hpp. One that is faster on the CPU says why in `avoids_gpu`, and runs on the GPU only by name. The two templates below are all that is compiled for it. They
-// are defined in api/build.hpp, so that a file that links them prebuilt need not parse any model or kernel.
+// `operations(settings)`; see models/llama.hpp. One that is faster on the CPU says why in `avoids_gpu`, and
+// runs on the GPU only by name. The two templates below are all that is compiled for it. They are defined in
+// api/build.hpp, so that a file that links them prebuilt need not parse any model or kernel.
 
 template <class Family>
 struct family_reader {
@@ -46,7 +47,8 @@ template <class Family, class Backend>
 struct family_builder {
   /// Why the back end cannot run here; empty if it can.
   static std::string problem(const load_options& options);
-  static model_definition define(const config& file, const tensor_source& source, const load_options& options);
+  static model_definition define(const config& file, const tensor_source& source,
+                                 const load_options& options);
   /// `twin` is the `define` of `native`, or null.
   static model_info measure(const config& file, const tensor_source& source, const load_options& options,
                             definer twin);

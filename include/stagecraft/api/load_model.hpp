@@ -54,7 +54,8 @@ inline backend_entry choose_backend(const family_entry& family, const load_optio
 /// A checkpoint with the options' extra weights and adapter.
 class full_source {
  public:
-  full_source(const tensor_source& checkpoint, const load_options& options) : stacked_(checkpoint, options.extra_weights) {
+  full_source(const tensor_source& checkpoint, const load_options& options)
+      : stacked_(checkpoint, options.extra_weights) {
     if (!options.adapter.empty()) merged_.emplace(stacked_, options.adapter);
   }
 
@@ -79,11 +80,13 @@ class full_source {
 
 /// Builds the model, and warns of the tensors that it did not read.
 [[gnu::cold]] inline std::unique_ptr<model> load_model(const family_entry& family, const config& file,
-                                                       const tensor_source& checkpoint, const load_options& options) {
+                                                       const tensor_source& checkpoint,
+                                                       const load_options& options) {
   const full_source source(checkpoint, options);
   source.warn_of_unused_adapter(options.events);
   const watched_source watched(source.get());
-  std::unique_ptr<model> runner = choose_backend(family, options).build(file, watched, options, family.twin.define);
+  std::unique_ptr<model> runner =
+      choose_backend(family, options).build(file, watched, options, family.twin.define);
   warn_of_unused(watched.unused(), "the checkpoint", options.events);
   return runner;
 }

@@ -34,13 +34,15 @@ class op_profile final : public profiler {
 
   void measured(const group_measure& group) override {
     const std::scoped_lock lock(mutex_);
-    auto found = std::ranges::find_if(
-        rows_, [&](const row& one) { return one.group == group.name && one.one_token == (group.tokens == 1); });
+    auto found = std::ranges::find_if(rows_, [&](const row& one) {
+      return one.group == group.name && one.one_token == (group.tokens == 1);
+    });
     if (found == rows_.end()) found = rows_.insert(found, {std::string(group.name), group.tokens == 1});
     ++found->runs;
     found->seconds += group.seconds;
     found->bytes += static_cast<double>(group.bytes);
-    if (runs_.size() < most_traced) runs_.push_back({found - rows_.begin(), group.tokens, group.seconds, group.bytes});
+    if (runs_.size() < most_traced)
+      runs_.push_back({found - rows_.begin(), group.tokens, group.seconds, group.bytes});
   }
 
   void clear() {
@@ -61,11 +63,13 @@ class op_profile final : public profiler {
     const std::vector<row> all = rows();
     double total = 0;
     for (const row& one : all) total += one.seconds;
-    std::string text = fmt::format("{:<36}{:>7}{:>9}{:>12}{:>8}{:>9}\n", "ops", "tokens", "runs", "us each", "share", "GB/s");
+    std::string text = fmt::format("{:<36}{:>7}{:>9}{:>12}{:>8}{:>9}\n", "ops", "tokens", "runs", "us each",
+                                   "share", "GB/s");
     for (const row& one : all) {
-      text += fmt::format("{:<36}{:>7}{:>9}{:>12.1f}{:>7.1f}%{:>9.1f}\n", one.group, one.one_token ? "1" : "more",
-                          one.runs, 1e6 * one.seconds / static_cast<double>(one.runs), 100 * one.seconds / total,
-                          one.bytes / one.seconds / 1e9);
+      text +=
+          fmt::format("{:<36}{:>7}{:>9}{:>12.1f}{:>7.1f}%{:>9.1f}\n", one.group, one.one_token ? "1" : "more",
+                      one.runs, 1e6 * one.seconds / static_cast<double>(one.runs), 100 * one.seconds / total,
+                      one.bytes / one.seconds / 1e9);
     }
     return text;
   }
@@ -76,8 +80,12 @@ class op_profile final : public profiler {
     std::string text = R"({"traceEvents":[)";
     double now = 0;
     for (const run& one : runs_) {
-      const nlohmann::json event{{"name", rows_[one.group].group}, {"ph", "X"}, {"pid", 1}, {"tid", 1},
-                                 {"ts", 1e6 * now}, {"dur", 1e6 * one.seconds},
+      const nlohmann::json event{{"name", rows_[one.group].group},
+                                 {"ph", "X"},
+                                 {"pid", 1},
+                                 {"tid", 1},
+                                 {"ts", 1e6 * now},
+                                 {"dur", 1e6 * one.seconds},
                                  {"args", {{"tokens", one.tokens}, {"bytes", one.bytes}}}};
       text.append(&one == runs_.data() ? "\n" : ",\n").append(event.dump());
       now += one.seconds;

@@ -39,8 +39,8 @@ inline element_type stored_type(const config& file) {
 void require_field(const config& file, const auto& understood, const shape_field& built) {
   const std::string name(built.name);
   const std::string found = understood.contains(name) ? understood.at(name).dump() : "absent";
-  require(found == built.value, "{}: {} is {}; this program was built for {}", file.origin(), built.name, found,
-          built.value);
+  require(found == built.value, "{}: {} is {}; this program was built for {}", file.origin(), built.name,
+          found, built.value);
 }
 
 /// The GPU's kernels for one head size and one format.

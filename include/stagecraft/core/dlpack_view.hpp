@@ -34,8 +34,8 @@ inline dlpack_view to_dlpack(const tensor& values, int rows, DLDevice device = {
     std::array<std::int64_t, 2> strides;
   };
   auto* held = new description{{}, {rows, values.width}, {values.width, 1}};
-  held->managed.dl_tensor = {values.data, device, 2, detail::dlpack_type(values.type), held->shape.data(),
-                             held->strides.data(), 0};
+  held->managed.dl_tensor = {
+      values.data, device, 2, detail::dlpack_type(values.type), held->shape.data(), held->strides.data(), 0};
   held->managed.manager_ctx = held;
   held->managed.deleter = [](DLManagedTensor* self) { delete static_cast<description*>(self->manager_ctx); };
   return dlpack_view(&held->managed);
@@ -46,17 +46,20 @@ inline tensor_rows from_dlpack(const DLTensor& source) {
   require(source.ndim > 0, "the DLPack tensor has no axis");
   std::int64_t elements = 1;
   for (int axis = source.ndim; axis-- > 0; elements *= source.shape[axis]) {
-    require_between("an extent of the DLPack tensor", source.shape[axis], 0, elements > 0 ? INT64_MAX / elements : INT64_MAX);
-    require(source.strides == nullptr || source.shape[axis] <= 1 || elements == 0 || source.strides[axis] == elements,
+    require_between("an extent of the DLPack tensor", source.shape[axis], 0,
+                    elements > 0 ? INT64_MAX / elements : INT64_MAX);
+    require(source.strides == nullptr || source.shape[axis] <= 1 || elements == 0 ||
+                source.strides[axis] == elements,
             "the DLPack tensor must be row-major, with no gaps; axis {} is not", axis);
   }
   for (const element_type type : std::array{element_type::f32, element_type::bf16, element_type::f16}) {
     const DLDataType known = detail::dlpack_type(type);
     if (source.dtype.code == known.code && source.dtype.bits == known.bits && source.dtype.lanes == 1)
-      return rows_at(static_cast<std::byte*>(source.data) + source.byte_offset, type, elements, source.shape[source.ndim - 1]);
+      return rows_at(static_cast<std::byte*>(source.data) + source.byte_offset, type, elements,
+                     source.shape[source.ndim - 1]);
   }
-  fail("the DLPack tensor has type code {} with {} bits; expected float32, bfloat16 or float16", source.dtype.code,
-       source.dtype.bits);
+  fail("the DLPack tensor has type code {} with {} bits; expected float32, bfloat16 or float16",
+       source.dtype.code, source.dtype.bits);
 }
 
 }  // namespace stagecraft

@@ -23,7 +23,8 @@ auto to_eigen(const tensor& values, int rows) {
 /// A view of a matrix or map whose rows lie end to end.
 template <class Dense>
 tensor_rows from_eigen(Dense& matrix) {
-  require((matrix.cols() <= 1 || matrix.colStride() == 1) && (matrix.rows() <= 1 || matrix.rowStride() == matrix.cols()),
+  require((matrix.cols() <= 1 || matrix.colStride() == 1) &&
+              (matrix.rows() <= 1 || matrix.rowStride() == matrix.cols()),
           "the matrix must be row-major, with no gaps");
   return rows_at(matrix.data(), element_type_of<typename Dense::Scalar>::value, matrix.size(), matrix.cols());
 }

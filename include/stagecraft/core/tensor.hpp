@@ -19,7 +19,9 @@ struct tensor {
   row_kind rows = row_kind::tokens;
   int buffer = -1;  ///< Its place in the memory plan.
 
-  [[nodiscard]] std::size_t elements(int row_count) const { return static_cast<std::size_t>(row_count) * width; }
+  [[nodiscard]] std::size_t elements(int row_count) const {
+    return static_cast<std::size_t>(row_count) * width;
+  }
 
   template <class T>
   [[nodiscard]] STAGECRAFT_HOST_DEVICE T* row(int index) const {

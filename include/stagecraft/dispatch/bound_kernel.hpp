@@ -33,7 +33,8 @@ struct any_step {
 using bound_kernel = std::function<void(const any_step&)>;
 
 template <class Kernel, class Call, class Step>
-concept takes_step = requires(const Kernel& kernel, const Call& call, const Step& step) { kernel(call, step); };
+concept takes_step =
+    requires(const Kernel& kernel, const Call& call, const Step& step) { kernel(call, step); };
 
 /// `kernel` takes the call, and the back end's step or only its batch.
 template <class Step, class Call, class Kernel>

@@ -73,10 +73,12 @@ class edit_sites {
   }
 
   [[nodiscard]] tensor find(std::string_view input, std::string_view key, int layer) const {
-    const auto found = keys_.find(input);
-    require(found != keys_.end(), "the edit of \"{}\" reads \"{}\", which layer {} does not have by then", key,
-            input, layer);
-    return found->second;
+    if (const auto found = keys_.find(input); found != keys_.end()) return found->second;
+    std::vector<std::string_view> known;
+    known.reserve(keys_.size());
+    for (const auto& [name, values] : keys_) known.push_back(name);
+    fail(R"(the edit of "{}" reads "{}", but by then layer {} has only {})", key, input, layer,
+         fmt::join(known, ", "));
   }
 
   std::span<const model_edit> edits_;

@@ -78,15 +78,16 @@ class plan_access {
 
   /// A tensor in the arena, which lives until the last operation that reads it.
   [[gnu::cold]] tensor allocate(int width, row_kind rows, element_type type) {
-    int most = std::min(rows == row_kind::tokens ? limits().tokens : limits().outputs, draft_->taps.most_rows);
+    int most =
+        std::min(rows == row_kind::tokens ? limits().tokens : limits().outputs, draft_->taps.most_rows);
     if (kind().few_tokens) most = std::min(most, std::max(draft_->own.memory.device().few_tokens, 1));
     void* data = scratch(static_cast<std::size_t>(most) * width * size_of(type));
     return {data, width, type, rows, static_cast<int>(side().buffers.size()) - 1};
   }
   tensor allocate_like(const tensor& other) { return allocate(other.width, other.rows, other.type); }
 
-  /// Memory with `bytes`, a multiple of 16, for each page of the cache, which follows the page when the engine
-  /// shares or copies it. It has one page more than the limit, for the rows that pad a batch.
+  /// Memory with `bytes`, a multiple of 16, for each page of the cache, which follows the page when the
+  /// engine shares or copies it. It has one page more than the limit, for the rows that pad a batch.
   [[gnu::cold]] void* for_each_page(std::size_t bytes) {
     detail::plan_side& to = side();
     const page_run& pool = to.layout.pools.emplace_back(page_run{to.cache_bytes, bytes});

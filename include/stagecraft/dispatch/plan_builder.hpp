@@ -63,8 +63,10 @@ class plan_builder {
   }
 
   [[nodiscard]] plan_access access() { return plan_access(draft_); }
-  /// Names the kernels that the current operation needs.
-  [[nodiscard]] std::type_index step() const { return draft_.on_twin ? step_of<native>() : rules_.backend.step; }
+  /// The back end of the current operation.
+  [[nodiscard]] backend_facts backend() const {
+    return draft_.on_twin ? backend_facts::of<native>() : rules_.backend;
+  }
 
   void yield() { stage_open_ = false; }
 
@@ -164,20 +166,28 @@ class plan_builder {
       surveyed_.back().writes_tensor = true;
       surveyed_.back().type = output.type;
     }
-    const std::size_t keys = draft_.result.keys.size();
+    std::vector<stored_key>& keys = draft_.result.keys;
+    const std::size_t before = keys.size();
+    const bool is_stored = route().runs != routed_op::place::dropped;
     const tensor edited = edits_.apply(*this, last.key, layer(), output);
-    if (draft_.result.keys.size() > keys) draft_.result.keys.back().name = last.key;
+    if (keys.size() > before) {
+      if (is_stored) keys[before - 1].name = "unedited";
+      keys.back().name = last.key;
+    }
     return edited;
   }
 
  private:
   [[nodiscard]] bool surveying() const { return routes_.empty(); }
   [[nodiscard]] int layer() const { return depth_ > 0 ? layer_ : -1; }
-  [[nodiscard]] const routed_op& route() const { return surveying() ? surveyed_.back() : routes_[order_ - 1]; }
+  [[nodiscard]] const routed_op& route() const {
+    return surveying() ? surveyed_.back() : routes_[order_ - 1];
+  }
   [[nodiscard]] lowered_group& group() const { return draft_.result.stages.back().back(); }
 
   static void count(traffic& bytes, const tensor& values) {
-    (values.rows == row_kind::tokens ? bytes.each_token : bytes.each_output) += values.width * size_of(values.type);
+    (values.rows == row_kind::tokens ? bytes.each_token : bytes.each_output) +=
+        values.width * size_of(values.type);
   }
 
   void add(std::string_view name, row_kind rows, bound_kernel kernel) {
@@ -191,8 +201,8 @@ class plan_builder {
     last = std::max(last, draft_.now);
     count(draft_.bytes, input);
     std::vector<stored_key>& keys = draft_.result.keys;
-    const auto source = std::find_if(keys.rbegin(), keys.rend(),
-                                     [&](const stored_key& key) { return key.values.buffer == input.buffer; });
+    const auto source = std::find_if(
+        keys.rbegin(), keys.rend(), [&](const stored_key& key) { return key.values.buffer == input.buffer; });
     if (source == keys.rend()) return;
     source->readers.push_back(draft_.now);
     if (surveying()) surveyed_.back().sources.push_back(source->order);

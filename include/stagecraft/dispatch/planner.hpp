@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <tuple>
 #include <type_traits>
@@ -34,8 +35,8 @@ class planner : public plan_access {
   /// Whether the current operation's back end has a kernel for a call.
   template <class Call>
   [[nodiscard]] bool has_own_kernel() const {
-    return (builder_.step() == step_of<native>() && twin_binder<Call>() != nullptr) ||
-           binder_on<Call>(builder_.step()) != nullptr;
+    return own_binder<Call>() != nullptr ||
+           (builder_.backend().step == step_of<native>() && twin_binder<Call>() != nullptr);
   }
 
   /// Adds the kernel for a call, which has a `kernel_name` and an `output` tensor.
@@ -43,8 +44,8 @@ class planner : public plan_access {
   void launch(const Call& call) {
     static_assert(may_launch<Call>,
                   "stagecraft: this back end has no fallback, so the operation needs a form for it");
-    builder_.launch({Call::kernel_name, typeid(Call), binder_on<Call>(builder_.step()), twin_binder<Call>()},
-                    &call, call.output.rows);
+    builder_.launch({Call::kernel_name, typeid(Call), own_binder<Call>(), twin_binder<Call>()}, &call,
+                    call.output.rows);
   }
 
   // What `lower` calls.
@@ -88,11 +89,16 @@ class planner : public plan_access {
   }
 
  private:
+  /// That of the last tag with the back end's name, or else of the first whose kernels it can run.
   template <class Call>
-  static binder binder_on(std::type_index step) {
-    binder found = nullptr;
-    ((found = step == step_of<Backends>() ? binder_for<Backends, Call>() : found), ...);
-    return found;
+  [[nodiscard]] binder own_binder() const {
+    const backend_facts running = builder_.backend();
+    std::optional<binder> found;
+    const auto consider = [&](const backend_facts& tag, binder its) {
+      if (tag.step == running.step && (!found || tag.name == running.name)) found = its;
+    };
+    (consider(backend_facts::of<Backends>(), binder_for<Backends, Call>()), ...);
+    return found.value_or(nullptr);
   }
 
   /// Whether a file has parsed the library's twins must change nothing, so only a call that `carries_twin`
@@ -121,11 +127,15 @@ class planner : public plan_access {
   template <class Op>
   op_view view_of(const detail::member<Op>& member) {
     const auto describe = []<class... Inputs>(const Inputs*... inputs) -> op_view {
-      return {debug_name<Op>(), Op::output_name, Op::input_names, {as_tensor(inputs)...},
+      return {debug_name<Op>(),
+              Op::output_name,
+              Op::input_names,
+              {as_tensor(inputs)...},
               (is_plain<typename Op::output_type> && ... && is_plain<Inputs>)};
     };
     op_view view = std::apply(describe, Op::inputs(member.state));
-    if constexpr (requires { member.op.stands_alone(*this); }) view.stands_alone = member.op.stands_alone(*this);
+    if constexpr (requires { member.op.stands_alone(*this); })
+      view.stands_alone = member.op.stands_alone(*this);
     return view;
   }
 

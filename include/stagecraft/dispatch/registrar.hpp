@@ -42,8 +42,8 @@ class registrar {
     for (const std::vector<std::string>* list : {&choices_.include, &choices_.exclude, &choices_.patched}) {
       for (const std::string& name : *list) {
         if (!has(ops, name) && !has(names, name))
-          events.warn(fmt::format("no operation or implementation is named \"{}\"; the operations are {}", name,
-                                  fmt::join(ops, ", ")));
+          events.warn(fmt::format("no operation or implementation is named \"{}\"; the operations are {}",
+                                  name, fmt::join(ops, ", ")));
       }
     }
     if (!choices_.include.empty() && report_.ops.empty())
@@ -80,8 +80,9 @@ class registrar {
   }
 
   static bool launches(const routed_op& op, const offered_kernel& offer) {
-    return op.name == offer.op &&
-           std::ranges::any_of(op.requests, [&](const kernel_request& one) { return one.call == offer.call; });
+    return op.name == offer.op && std::ranges::any_of(op.requests, [&](const kernel_request& one) {
+             return one.call == offer.call;
+           });
   }
 
   [[nodiscard]] bool selects(std::string_view op, std::string_view name) const {
@@ -95,8 +96,9 @@ class registrar {
                              std::span<const routed_op> model) const {
     if (offer.key != backend_.name && !has(offer.extra_keys, backend_.name)) return false;
     if (!selects(offer.op, offer.name) || (offer.condition && !offer.condition(device))) return false;
-    require(offer.step == backend_.step || offer.step == step_of<native>() || backend_.step == step_of<dry_run>(),
-            "a kernel for {} cannot run on {}", offer.key, backend_.name);
+    require(
+        offer.step == backend_.step || offer.step == step_of<native>() || backend_.step == step_of<dry_run>(),
+        "a kernel for {} cannot run on {}", offer.key, backend_.name);
     require(std::ranges::any_of(model, [&](const routed_op& op) { return launches(op, offer); }),
             "the model has no operation \"{}\" that makes its call", offer.op);
     return true;
@@ -118,8 +120,8 @@ class registrar {
       const offered_kernel& offer = choices_.kernels[op.replacement];
       return offer.step != backend_.step && offer.step == step_of<native>();
     }
-    return !has_kernels(op) ||
-           !(has(choices_.patched, op.name) || selects(op.name, fmt::format("{}_{}", backend_.name, op.name)));
+    return !has_kernels(op) || !(has(choices_.patched, op.name) ||
+                                 selects(op.name, fmt::format("{}_{}", backend_.name, op.name)));
   }
 
   const backend_facts& backend_;

@@ -17,7 +17,8 @@ class cuda_link final : public device_link {
 
   /// Waits for the kernels so far, and then for the copy.
   void copy(void* target, const void* source, std::size_t bytes, cudaMemcpyKind direction) {
-    cuda_kernels::check(cudaMemcpyAsync(target, source, bytes, direction, queue_.stream()), "copying a tensor");
+    cuda_kernels::check(cudaMemcpyAsync(target, source, bytes, direction, queue_.stream()),
+                        "copying a tensor");
     cuda_kernels::check(cudaStreamSynchronize(queue_.stream()), "running a step");
     queue_.break_chain();
   }

@@ -31,8 +31,7 @@ template <class Step>
 class cuda_model final : public model {
  public:
   /// The device must be current.
-  cuda_model(const model_definition& definition, const tensor_source& source,
-             const load_options& options)
+  cuda_model(const model_definition& definition, const tensor_source& source, const load_options& options)
       : device_(options.device),
         own_stream_(cuda_kernels::make_stream()),
         stream_(options.stream != nullptr ? static_cast<cudaStream_t>(options.stream) : own_stream_.get()),
@@ -62,7 +61,7 @@ class cuda_model final : public model {
         block_bytes +
         round_up(result_bytes + (sizeof(token_logprob) * most_top_logprobs * info_.limits.outputs),
                  buffer_alignment);
-    const std::size_t staging_bytes = staging_bytes_for(info_.memory.weight_bytes, options);
+    const std::size_t staging_bytes = staging_bytes_for(info_.memory.weight_bytes, thread_count(options));
     // Freeing pinned memory waits for the whole device, so the staging buffers stay until the model goes.
     pinned_ = cuda_kernels::allocate_pinned((depth * slot_bytes) + staging_bytes);
     for (int i = 0; i < depth; ++i) {
@@ -83,14 +82,15 @@ class cuda_model final : public model {
   }
 
   /// Sizes a model for the current device.
-  static lowered_model lower(const model_definition& definition,
-                                      const tensor_source& source, const load_options& options) {
-    const auto other_bytes = [vocabulary = definition.vocab_size, options](
-                                 const batch_limits& limits, std::size_t weight_bytes, std::size_t launches) {
+  static lowered_model lower(const model_definition& definition, const tensor_source& source,
+                             const load_options& options) {
+    const auto other_bytes = [vocabulary = definition.vocab_size, threads = thread_count(options),
+                              eager = options.eager](const batch_limits& limits, std::size_t weight_bytes,
+                                                     std::size_t launches) {
       // The driver's pool grows in steps of this size.
       constexpr std::size_t pool_step = std::size_t{32} << 20U;
-      return pool_step + batch_bytes(limits, vocabulary) + staging_bytes_for(weight_bytes, options) +
-             (options.eager ? 0 : step_graphs::most_bytes(launches));
+      return pool_step + batch_bytes(limits, vocabulary) + staging_bytes_for(weight_bytes, threads) +
+             (eager ? 0 : step_graphs::most_bytes(launches));
     };
     return {definition, describe(definition, source, options), options, free_bytes(options), other_bytes};
   }
@@ -159,14 +159,11 @@ class cuda_model final : public model {
     require(queued_ == 0, "trace: a step is queued");
     const cuda_kernels::device_scope scope(device_);
     newest_ = {};
-    return trace_chunk(
-        lowered_, part, taps,
-        [&](const chunk& piece) {
-          const batch_shape shape = packer_.measure({&piece, 1}, info_);
-          packer_.pack({&piece, 1}, shape, info_, slots_[0].block,
-                       static_cast<const std::byte*>(batch_.get()));
-          return begin({&piece, 1}, shape, slots_[0], direct_);
-        });
+    return trace_chunk(lowered_, part, taps, [&](const chunk& piece) {
+      const batch_shape shape = packer_.measure({&piece, 1}, info_);
+      packer_.pack({&piece, 1}, shape, info_, slots_[0].block, static_cast<const std::byte*>(batch_.get()));
+      return begin({&piece, 1}, shape, slots_[0], direct_);
+    });
   }
 
  private:
@@ -218,8 +215,8 @@ class cuda_model final : public model {
     return round_up<std::size_t>(batch_packer::most_bytes(limits, vocabulary), fetch_threads * sizeof(uint4));
   }
 
-  static std::size_t staging_bytes_for(std::size_t weight_bytes, const load_options& options) {
-    return weight_loader::piece_bytes * weight_loader::threads_for(weight_bytes, thread_count(options));
+  static std::size_t staging_bytes_for(std::size_t weight_bytes, int threads) {
+    return weight_loader::piece_bytes * weight_loader::threads_for(weight_bytes, threads);
   }
 
   static std::size_t free_bytes(const load_options& options) {
@@ -279,7 +276,8 @@ class cuda_model final : public model {
   }
 
   /// Launches the copy of a slot's batch, and gives the step that reads it, which is valid until the next.
-  running_step begin(std::span<const chunk> chunks, const batch_shape& shape, const slot& from, cuda_kernels::launcher& queue) {
+  running_step begin(std::span<const chunk> chunks, const batch_shape& shape, const slot& from,
+                     cuda_kernels::launcher& queue) {
     cuda_kernels::batch_transfer transfer{
         reinterpret_cast<const uint4*>(from.block), static_cast<uint4*>(batch_.get()),
         batch_packer::view(shape, from.block), batch_packer::cells(shape, from.block), lowered_.history()};
@@ -352,8 +350,8 @@ model_info measure_model(Backend /*backend*/, const model_definition& definition
 }
 
 template <std::derived_from<cuda> Backend>
-std::unique_ptr<model> make_model(Backend /*backend*/, const model_definition& definition, const tensor_source& source,
-                                  const load_options& options) {
+std::unique_ptr<model> make_model(Backend /*backend*/, const model_definition& definition,
+                                  const tensor_source& source, const load_options& options) {
   require(options.stream != cudaStreamPerThread,
           "cudaStreamPerThread is another stream in each thread; pass a stream that you made");
   const cuda_kernels::device_scope scope(options.device);

@@ -126,7 +126,8 @@ class engine {
     }
     for (const int position : positions) require_between("a position", position, 0, std::ssize(ids) - 1);
     std::ranges::sort(positions);
-    positions.erase(std::unique(positions.begin(), positions.end()), positions.end());  // NOLINT(modernize-use-ranges): clang 14
+    positions.erase(std::unique(positions.begin(), positions.end()),
+                    positions.end());  // NOLINT(modernize-use-ranges): clang 14
     const auto result = std::make_shared<forward_result>();
     result->positions = std::move(positions);
     const std::uint64_t serial = loop_->next_serial();

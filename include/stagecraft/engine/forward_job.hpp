@@ -59,12 +59,22 @@ class forward_job final : public job {
     std::vector<tapped_key> traced = source.trace(part, taps_);
     const std::vector<int>& positions = result_->positions;
     const int end_position = part.start + part.outputs;
-    result_->keys.resize(traced.size() - 1);
-    for (std::size_t i = 0; i < traced.size(); ++i) {
-      tapped_key& kept = i == 0 ? result_->logits : result_->keys[i - 1];
-      const std::vector<float> values = std::exchange(traced[i].values, {});
-      if (kept.width == 0) {
-        kept = traced[i];
+    std::vector<tapped_key>& keys = result_->keys;
+    const bool is_first = result_->logits.width == 0;
+    if (is_first) {
+      result_->logits = traced.front();
+      keys.assign(traced.begin() + 1, traced.end());
+    }
+    // Steps of other sizes may fuse, and so hide, other keys.
+    const auto find = [&](const tapped_key& key) {
+      return std::ranges::find(traced.begin() + 1, traced.end(), key.order, &tapped_key::order);
+    };
+    std::erase_if(keys, [&](const tapped_key& key) { return find(key) == traced.end(); });
+    for (std::size_t i = 0; i <= keys.size(); ++i) {
+      tapped_key& kept = i == 0 ? result_->logits : keys[i - 1];
+      const std::vector<float>& values = i == 0 ? traced.front().values : find(kept)->values;
+      if (is_first) {
+        kept.values.clear();
         kept.values.reserve(positions.size() * kept.width);
       }
       for (auto at = std::ranges::lower_bound(positions, part.start);

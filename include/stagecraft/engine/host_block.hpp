@@ -12,7 +12,8 @@
 #include "stagecraft/engine/model_weights.hpp"
 #include "stagecraft/kernels/native/place_piece.hpp"
 
-/// A model's block of memory on the host: that of `cpu` or `native`, or that of the twins inside any back end.
+/// A model's block of memory on the host: that of `cpu` or `native`, or that of the twins inside any back
+/// end.
 namespace stagecraft::detail {
 
 using piece_store = std::function<void(const weight_piece&, const std::byte*)>;
@@ -29,7 +30,8 @@ inline buffer allocate_host_block(const memory_need& need, const allocator& call
                                           const load_options& options, const piece_store& store) {
   struct sink {
     const piece_store& target;
-    std::unique_ptr<std::byte[]> bytes = std::make_unique_for_overwrite<std::byte[]>(weight_loader::piece_bytes);
+    std::unique_ptr<std::byte[]> bytes =
+        std::make_unique_for_overwrite<std::byte[]>(weight_loader::piece_bytes);
 
     [[nodiscard]] std::byte* buffer() const { return bytes.get(); }
     void store(const weight_piece& piece) const { target(piece, bytes.get()); }
@@ -39,8 +41,9 @@ inline buffer allocate_host_block(const memory_need& need, const allocator& call
   source.load_floats(memory, [](void* address, const std::vector<float>& values) {
     std::ranges::copy(values, static_cast<float*>(address));
   });
-  source.load(memory.weights_to_load(), thread_count(options), options.events, [&] { return sink{store}; },
-              cached_piece_bytes);
+  source.load(
+      memory.weights_to_load(), thread_count(options), options.events, [&] { return sink{store}; },
+      cached_piece_bytes);
 }
 
 inline void copy_host_page(void* cache, std::span<const page_run> pools, int from, int to) {

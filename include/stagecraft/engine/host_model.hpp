@@ -20,8 +20,7 @@ namespace stagecraft {
 template <class Runtime>
 class host_model final : public model {
  public:
-  host_model(const model_definition& definition, const tensor_source& source,
-             const load_options& options)
+  host_model(const model_definition& definition, const tensor_source& source, const load_options& options)
       : lowered_(lower(definition, source, options)),
         runtime_(info().type, thread_count(options), options.instructions),
         ranges_(options.ranges),
@@ -35,8 +34,9 @@ class host_model final : public model {
     twins_ = {lowered_, options.memory};
     lowered_.place(memory_.get(), twins_.get());
     twins_.load(lowered_, stored, options);
-    detail::load_host_block(lowered_.memory(), stored, options,
-                            [this](const weight_piece& piece, const std::byte* bytes) { runtime_.store(piece, bytes); });
+    detail::load_host_block(
+        lowered_.memory(), stored, options,
+        [this](const weight_piece& piece, const std::byte* bytes) { runtime_.store(piece, bytes); });
   }
 
   static lowered_model lower(const model_definition& definition, const tensor_source& source,

@@ -34,7 +34,8 @@ class lowered_model {
 
   /// Sizes everything to fit `available_bytes` and the options' limit, or throws. Allocates nothing.
   [[gnu::cold]] lowered_model(const model_definition& definition, const target& device,
-                const load_options& options, std::size_t available_bytes, overhead other_bytes = {})
+                              const load_options& options, std::size_t available_bytes,
+                              overhead other_bytes = {})
       : lower_(definition.lower),
         other_bytes_(std::move(other_bytes)),
         taps_(options.taps),
@@ -87,7 +88,8 @@ class lowered_model {
     return is_apart ? regime::single() : kind;
   }
 
-  /// Binds the plans to a block of `info().memory.block_bytes()` bytes and, if it `has_twins`, to one for them.
+  /// Binds the plans to a block of `info().memory.block_bytes()` bytes and, if it `has_twins`, to one for
+  /// them.
   [[gnu::cold]] void place(void* block, void* twin_block) {
     memory_.place(block);
     twin_.place(twin_block);
@@ -201,7 +203,8 @@ class lowered_model {
       pages = std::max(least, pages - static_cast<int>(ceil_div(bytes - goal, page_bytes)));
   }
 
-  [[gnu::cold]] void lower(resources& memory, resources& twin, regime kind, plan& result, const tapping& taps) const {
+  [[gnu::cold]] void lower(resources& memory, resources& twin, regime kind, plan& result,
+                           const tapping& taps) const {
     plan_builder builder(result, memory, twin, kind, rules_, kind.one_token ? single_routes_ : routes_, taps);
     lower_(builder);
     builder.finish();

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
+#include <string>
 #include <string_view>
 #include <vector>
 
-#include "stagecraft/checkpoint/weight_loader.hpp"
+#include "stagecraft/checkpoint/tensor_names.hpp"
 #include "stagecraft/dispatch/plan_builder.hpp"
 #include "stagecraft/engine/load_options.hpp"
 
@@ -38,12 +40,16 @@ struct model_survey {
   }
 };
 
-/// The type in which a checkpoint holds the model's matrices. Any valid `device` will do.
+/// The type in which a checkpoint holds the model's matrices, whatever a user has added. Any valid `device`
+/// will do.
 [[gnu::cold]] inline element_type stored_type(const model_definition& definition, const tensor_source& source,
                                               const target& device, const load_options& options) {
-  for (const auto& [request, view] : model_survey(definition, device, options).memory.weights_to_load()) {
-    if (request.layout != weight_layout::vector)
-      return weight_loader(source, definition.names).stored_type(request.parts.front().name);
+  for (const auto& [request, view] : model_survey(definition, device, {}).memory.weights_to_load()) {
+    const std::string name = definition.names.find(source, request.parts.front().name);
+    const auto has = [&](const auto& extra) { return extra->contains(name); };
+    if (request.layout != weight_layout::vector && source.contains(name) &&
+        std::ranges::none_of(options.extra_weights, has))
+      return source.info(name).type;
   }
   return device.type;
 }

@@ -22,8 +22,8 @@ class step_graphs {
   /// The driver's memory for all of them. On an H100 a launch took about half of this.
   static std::size_t most_bytes(std::size_t launches) { return most_graphs * launches * 4096; }
 
-  /// The shape of the graph that serves a decode step. Above eight, sizes are padded to a multiple of eight or
-  /// by at most an eighth, and contexts share a graph within a factor of four.
+  /// The shape of the graph that serves a decode step. Above eight, sizes are padded to a multiple of eight
+  /// or by at most an eighth, and contexts share a graph within a factor of four.
   static batch_shape shape_for(batch_shape shape, const batch_limits& limits, int max_context) {
     if (shape.sequences > gpu_layout::few_tokens) {
       const int step =

@@ -38,7 +38,8 @@ inline void require_stored(std::span<const tap> taps, const std::vector<stored_k
   }
 }
 
-inline void overwrite(std::span<const tap> taps, const stored_key& key, int first, int rows, device_link& link) {
+inline void overwrite(std::span<const tap> taps, const stored_key& key, int first, int rows,
+                      device_link& link) {
   for (const tap& one : taps) {
     const auto other = std::ranges::find(one.overwrite, key.order, &tapped_key::order);
     if (other == one.overwrite.end()) continue;
@@ -51,9 +52,9 @@ inline void overwrite(std::span<const tap> taps, const stored_key& key, int firs
 }  // namespace detail
 
 /// `model::trace` for any back end. `begin(chunk)` gives the step that runs a chunk.
-[[gnu::cold]] inline std::vector<tapped_key> trace_chunk(lowered_model& lowered, const chunk& whole,
-                                                         std::span<const tap> taps,
-                                                         const std::function<running_step(const chunk&)>& begin) {
+[[gnu::cold]] inline std::vector<tapped_key> trace_chunk(
+    lowered_model& lowered, const chunk& whole, std::span<const tap> taps,
+    const std::function<running_step(const chunk&)>& begin) {
   const int size = static_cast<int>(whole.ids.size());
   const regime kind = lowered.regime_of({.tokens = size, .sequences = 1, .outputs = size});
   std::vector<std::string> names;
@@ -74,7 +75,12 @@ inline void overwrite(std::span<const tap> taps, const stored_key& key, int firs
   for (const stored_key& key : traced.keys) {
     if (std::ranges::none_of(taps, [&](const tap& one) { return detail::wants(one, key); })) continue;
     wanted.push_back(&key);
-    results.push_back({std::string(key.name), std::string(key.op), key.layer, key.values.width, {}, key.order,
+    results.push_back({std::string(key.name),
+                       std::string(key.op),
+                       key.layer,
+                       key.values.width,
+                       {},
+                       key.order,
                        groups[key.group]->name});
   }
 

@@ -33,17 +33,20 @@ inline constexpr bool never = false;
 
 template <fixed_string Key, fixed_string Op>
 struct key_written_twice {
-  static_assert(never<spelled<Key>>, "stagecraft: a live key is written twice; pick a new name, or consume it first");
+  static_assert(never<spelled<Key>>,
+                "stagecraft: a live key is written twice; pick a new name, or consume it first");
 };
 
 template <fixed_string Key, fixed_string Op>
 struct key_missing {
-  static_assert(never<spelled<Key>>, "stagecraft: a missing key is read; write it earlier, or add it to in<>");
+  static_assert(never<spelled<Key>>,
+                "stagecraft: a missing key is read; write it earlier, or add it to in<>");
 };
 
 template <fixed_string Key, fixed_string Op>
 struct key_has_another_type {
-  static_assert(never<spelled<Key>>, "stagecraft: a key is used with two types; declare the same one everywhere");
+  static_assert(never<spelled<Key>>,
+                "stagecraft: a key is used with two types; declare the same one everywhere");
 };
 
 template <fixed_string Key, fixed_string Op>
@@ -53,7 +56,8 @@ struct key_left_over {
 
 template <fixed_string Key, fixed_string Op>
 struct key_is_borrowed {
-  static_assert(never<spelled<Key>>, "stagecraft: repeat and choose only borrow an outer key; read it instead");
+  static_assert(never<spelled<Key>>,
+                "stagecraft: repeat and choose only borrow an outer key; read it instead");
 };
 
 template <fixed_string Key, fixed_string Op>

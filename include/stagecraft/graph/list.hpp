@@ -168,7 +168,8 @@ constexpr std::pair<int, int> origin_of(int index) {
 
 /// In one pass, since each list on the way would compile its own moves and destructor.
 template <int... Sizes, class... Items, int... Is, class Arguments>
-[[gnu::cold]] operation_list<Items...> splice(type_list<Items...> /*items*/, std::integer_sequence<int, Is...> /*all*/,
+[[gnu::cold]] operation_list<Items...> splice(type_list<Items...> /*items*/,
+                                              std::integer_sequence<int, Is...> /*all*/,
                                               [[maybe_unused]] const Arguments& arguments) {
   return {boost::hana::basic_tuple<Items...>(std::move(item_at<origin_of<Sizes...>(Is).second>(
       *boost::hana::at_c<origin_of<Sizes...>(Is).first>(arguments)))...)};
@@ -177,7 +178,8 @@ template <int... Sizes, class... Items, int... Is, class Arguments>
 template <class... Arguments>
 auto join(Arguments&... arguments) {
   using items = concat<decltype(items_of(arguments))...>;
-  return splice<count(decltype(items_of(arguments)){})...>(items{}, std::make_integer_sequence<int, count(items{})>{},
+  return splice<count(decltype(items_of(arguments)){})...>(items{},
+                                                           std::make_integer_sequence<int, count(items{})>{},
                                                            boost::hana::make_basic_tuple(&arguments...));
 }
 

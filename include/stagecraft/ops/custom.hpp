@@ -91,8 +91,8 @@ class custom : public tensor_op<Forms::name, detail::portable_role<Forms>(), Out
   explicit custom(Forms forms = {}) : forms_(std::move(forms)) {}
 
   [[nodiscard]] bool stands_alone(const auto& plan) const {
-    const bool swaps = plan.compile_mode() && (!requires { requires Forms::swaps_only_at_one_token; } ||
-                                               plan.kind().one_token);
+    const bool swaps = plan.compile_mode() &&
+                       (!requires { requires Forms::swaps_only_at_one_token; } || plan.kind().one_token);
     return !is_portable || (!swaps && plan.template has_own_kernel<custom_call<Forms>>());
   }
 
@@ -130,7 +130,8 @@ class custom : public tensor_op<Forms::name, detail::portable_role<Forms>(), Out
       data.states = static_cast<float*>(plan.for_each_page(sizeof(float) * data.state_stride));
     }
     const int usual_width = detail::portable_role<Forms>() == role::pair_wise ? input.width / 2 : input.width;
-    data.output = plan.allocate(needs.output_width > 0 ? needs.output_width : usual_width, input.rows, input.type);
+    data.output =
+        plan.allocate(needs.output_width > 0 ? needs.output_width : usual_width, input.rows, input.type);
     plan.launch(custom_call<Forms>{forms_, data, data.output});
     return data.output;
   }

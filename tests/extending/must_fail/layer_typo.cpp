@@ -5,12 +5,13 @@
 using namespace stagecraft;
 
 auto layer(const llama_config& c, const weights& w) {
-  return block<in<"hidden">, out<"output">>(self_attention<"hidden", "middle">(c, w, rotary<"qkv", "rotated">(c.rope)),
-                                            rms_norm<"middle", "normed">(w["norm"], c.rms_norm_eps),
+  return block<in<"hidden">, out<"output">>(
+      self_attention<"hidden", "middle">(c, w, rotary<"qkv", "rotated">(c.rope)),
+      rms_norm<"middle", "normed">(w["norm"], c.rms_norm_eps),
 #ifdef FAULT
-                                            add<"midle", "normed", "output">());
+      add<"midle", "normed", "output">());
 #else
-                                            add<"middle", "normed", "output">());
+      add<"middle", "normed", "output">());
 #endif
 }
 

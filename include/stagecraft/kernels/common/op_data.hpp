@@ -38,7 +38,8 @@ struct op_data {
   /// last token. That lets the engine share, copy and drop the state with the page.
   [[nodiscard]] STAGECRAFT_HOST_DEVICE int pieces(int sequence) const {
     const int last = batch.positions[batch.first_token[sequence + 1] - 1];
-    return (last / batch.page_tokens) - (batch.positions[batch.first_token[sequence]] / batch.page_tokens) + 1;
+    return (last / batch.page_tokens) - (batch.positions[batch.first_token[sequence]] / batch.page_tokens) +
+           1;
   }
 
   /// Take a sequence's pieces in order.

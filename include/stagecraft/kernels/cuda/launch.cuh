@@ -112,7 +112,8 @@ auto for_type(element_type type, auto pick) {
   if constexpr (Backend::has_bf16 && Backend::has_f16) {
     return type == element_type::bf16 ? pick(__nv_bfloat16{}) : pick(__half{});
   } else {
-    require((type == element_type::bf16) == Backend::has_bf16, "cuda: this build has no kernels for {}", name_of(type));
+    require((type == element_type::bf16) == Backend::has_bf16, "cuda: this build has no kernels for {}",
+            name_of(type));
     return pick(std::conditional_t<Backend::has_bf16, __nv_bfloat16, __half>{});
   }
 }

@@ -10,7 +10,8 @@ namespace stagecraft::native_kernels {
 template <class Stored>
 void place_piece(const weight_piece& piece, const Stored* values) {
   const std::int64_t columns = piece.target.columns;
-  float* const corner = static_cast<float*>(piece.target.data) + (piece.first_row * columns) + piece.first_column;
+  float* const corner =
+      static_cast<float*>(piece.target.data) + (piece.first_row * columns) + piece.first_column;
   const std::int64_t line_step = piece.transposed ? 1 : columns;
   const std::int64_t value_step = piece.transposed ? columns : 1;
   for (int line = 0; line < piece.lines; ++line) {
