@@ -30,15 +30,15 @@ inline std::vector<float> scripted_logits(std::span<const token_id> text) {
 /// Keeps token ids where a model keeps keys, so a wrong page, position or fed-back token changes its output.
 class scripted_model : public model {
  public:
-  scripted_model(const batch_limits& limits, int depth, int context = 0)
+  scripted_model(const batch_limits& limits, int depth, int context = 0, int vocabulary = scripted_vocabulary)
       : info_{.family = "",
               .backend = "",
-              .vocab_size = scripted_vocabulary,
+              .vocab_size = vocabulary,
               .max_context = context > 0 ? context : limits.pages * limits.page_tokens,
               .limits = limits,
               .queue_depth = depth},
         cache_(static_cast<std::size_t>(limits.pages) * limits.page_tokens),
-        block_(batch_packer::most_bytes(limits, scripted_vocabulary)),
+        block_(batch_packer::most_bytes(limits, vocabulary)),
         sampled_(limits.outputs) {}
 
   /// Comes before each step, and may throw.
@@ -71,7 +71,7 @@ class scripted_model : public model {
       logits_.insert(logits_.end(), row.begin(), row.end());
     }
     for (int output = 0; output < batch.outputs; ++output) {
-      native_kernels::sample_output({{logits_.data(), scripted_vocabulary}}, batch, output,
+      native_kernels::sample_output({{logits_.data(), info_.vocab_size}}, batch, output,
                                     [](auto logits) { return native_kernels::logit_row{logits}; });
     }
   }
@@ -87,7 +87,7 @@ class scripted_model : public model {
   }
 
   std::vector<float> logits(int first, int count) override {
-    const auto row = [&](std::ptrdiff_t index) { return logits_.begin() + (index * scripted_vocabulary); };
+    const auto row = [&](std::ptrdiff_t index) { return logits_.begin() + (index * info_.vocab_size); };
     return {row(first), row(first + count)};
   }
 
@@ -100,7 +100,7 @@ class scripted_model : public model {
     require(queue_.empty(), "a step is queued");
     submit({&part, 1});
     wait();
-    return {{"logits", "", -1, scripted_vocabulary, logits_}};
+    return {{"logits", "", -1, info_.vocab_size, logits_}};
   }
 
  private:

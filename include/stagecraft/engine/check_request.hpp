@@ -53,6 +53,22 @@ inline void check_beams(const generate_options& options) {
   refuse(!options.allowed_token_ids.empty(), "allowed_token_ids");
   refuse(!options.bad_words.empty(), "bad_words");
   refuse(static_cast<bool>(options.processor), "processor");
+  refuse(options.format != nullptr, "format");
+}
+
+/// These would end a text that is not complete, or forbid the end of one that is.
+inline void check_format(const generate_options& options, const model_info& info) {
+  require(options.format->vocab_size() == info.vocab_size,
+          "the format was made for a vocabulary of {}; the model's has {}", options.format->vocab_size(),
+          info.vocab_size);
+  const auto refuse = [](bool is_set, std::string_view name) {
+    require(!is_set, "a request with a format takes no {}", name);
+  };
+  refuse(!options.stop.empty(), "stop strings");
+  refuse(!options.stop_token_ids.empty(), "stop_token_ids");
+  refuse(!options.allowed_token_ids.empty(), "allowed_token_ids");
+  refuse(options.min_tokens > 0, "min_tokens");
+  refuse(options.ignore_eos, "ignore_eos");
 }
 
 inline void check_lists(const generate_options& options, const model_info& info) {
@@ -98,10 +114,12 @@ inline void check_options(const generate_options& options, const model_info& inf
   require_between("n", options.n, 1, request_limits::samples);
   require_between("logprobs", options.logprobs.value_or(0), 0, most_top_logprobs);
   require_between("prompt_logprobs", options.prompt_logprobs.value_or(0), 0, most_top_logprobs);
+  require_between("score_from", options.score_from, 1, info.max_context);
   check_sampling(sampling_of(options));
   check_sampling(penalties_of(options));
   detail::check_lists(options, info);
   if (options.beam_width != 0) detail::check_beams(options);
+  if (options.format) detail::check_format(options, info);
   require(options.n == 1 || options.temperature > 0 || options.beam_width > 0,
           "n is {}, but greedy samples are all the same; set a temperature or a beam_width", options.n);
   require(options.n == 1 || !options.on_text, "on_text streams one sample; for {}, use on_update", options.n);

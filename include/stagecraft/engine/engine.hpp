@@ -64,9 +64,13 @@ class engine {
   }
 
   [[nodiscard]] const model_info& info() const { return loop_->context.info; }
+  [[nodiscard]] const std::vector<token_id>& end_tokens() const { return loop_->context.end_tokens; }
   [[nodiscard]] engine_stats stats() const { return loop_->stats(); }
   /// Why it takes no more requests, if its model has failed.
   [[nodiscard]] std::optional<std::string> problem() const { return loop_->problem(); }
+
+  /// Whether it has a background loop.
+  [[nodiscard]] bool runs_by_itself() const { return loop_->runs_by_itself(); }
 
   /// Queues a request and returns at once. Throws if it is invalid, `queue_full` or `engine_stopped`.
   request_handle submit(std::span<const token_id> prompt, const generate_options& options = {}) {
@@ -81,7 +85,7 @@ class engine {
 
   /// Runs one step and its callbacks, for an engine without a background loop. False when no work is left.
   bool step() {
-    require(!loop_->runs_by_itself(),
+    require(!runs_by_itself(),
             "step: this engine has a background loop; load it with engine.background = false");
     return loop_->step();
   }

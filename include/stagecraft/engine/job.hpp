@@ -50,8 +50,8 @@ class job {
   /// How a strand's steps must run.
   enum class pace : std::uint8_t {
     queued,
-    reads_logits,  ///< No step may be queued behind its own.
-    traced,        ///< Its outputs come from `trace`, outside the step.
+    awaited,  ///< No step may be queued behind its own.
+    traced,   ///< Its outputs come from `trace`, outside the step.
   };
 
   job(std::shared_ptr<channel> results, std::uint64_t number, const job_context& context)
@@ -92,6 +92,9 @@ class job {
     channel_->add_prompt_logprob(
         output.scored(channel_->prompt()[position + 1], options().prompt_logprobs.value_or(0)));
   }
+
+  /// Does a little of what the strand's next draw may need, while its step runs. False if nothing was left.
+  virtual bool prepare(const strand& /*of*/) { return false; }
 
   virtual void trace(model& /*source*/, const chunk& /*part*/, scheduler& /*queue*/) {}
 
@@ -152,7 +155,8 @@ class job {
     added.index = index;
     added.tokens = channel_->prompt();
     added.planned_length = prompt_length() + std::max(most_tokens() - 1, 0);
-    added.next_output = index == 0 && options().prompt_logprobs ? 0 : prompt_length() - 1;
+    const bool scores = index == 0 && options().prompt_logprobs;
+    added.next_output = (scores ? std::min(options().score_from, prompt_length()) : prompt_length()) - 1;
     added.rank = serial;
     added.cache_space = fmt::format(
         "{} {} {}", context_.prefix_caching ? 0 : serial,

@@ -55,7 +55,7 @@ struct usage_counts {
 struct generation : completion {
   std::vector<token_id> prompt_token_ids;
   std::vector<completion> samples;            ///< All `n`.
-  std::vector<scored_token> prompt_logprobs;  ///< If asked for, one for each token after the first.
+  std::vector<scored_token> prompt_logprobs;  ///< If asked for, one for each token from `score_from`.
   usage_counts usage;
   bool timed_out = false;
 };
@@ -68,6 +68,34 @@ struct update {
   std::vector<token_id> token_ids = {};
   std::vector<scored_token> logprobs = {};
   std::optional<finish_reason> finish = {};
+};
+
+/// One sample's place in an `output_format`. Only the thread that runs the steps calls it.
+class format_cursor {
+ public:
+  format_cursor() = default;
+  format_cursor(const format_cursor&) = delete;
+  format_cursor& operator=(const format_cursor&) = delete;
+  virtual ~format_cursor() = default;
+
+  /// The tokens that may come next, as `logit_rules::allowed`. Valid until `take`.
+  virtual const std::uint32_t* allowed() = 0;
+  /// Works out one mask that the next token may call for. False if none was left.
+  virtual bool prepare() noexcept = 0;
+  /// Moves past an allowed token. True if nothing can follow it.
+  virtual bool take(token_id token) = 0;
+};
+
+/// The texts that a request may give; see api/formats.hpp. Any number of requests may share one.
+class output_format {
+ public:
+  output_format() = default;
+  output_format(const output_format&) = delete;
+  output_format& operator=(const output_format&) = delete;
+  virtual ~output_format() = default;
+
+  [[nodiscard]] virtual int vocab_size() const = 0;
+  [[nodiscard]] virtual std::unique_ptr<format_cursor> start() const = 0;
 };
 
 struct generate_options {
@@ -113,6 +141,10 @@ struct generate_options {
   std::optional<std::chrono::steady_clock::time_point> deadline = {};
   std::string id = {};          ///< For `abort`. No two live requests may have the same.
   std::string cache_salt = {};  ///< Only requests with the same one share cached prefixes.
+
+  std::shared_ptr<const output_format> format = {};
+  /// The first token that `prompt_logprobs` scores. Those before it may come from the prefix cache.
+  int score_from = 1;
 
   [[nodiscard]] bool streams() const { return on_text || on_token || on_update; }
   [[nodiscard]] bool has_callbacks() const { return streams() || on_finish; }

@@ -74,6 +74,7 @@ class runner {
     bool drains = false;
     while (!drains && std::ssize(flights_) < model_->info().queue_depth && submit(drains)) {
     }
+    if (drains && model_->info().queue_depth > 1 && !flights_.empty()) prepare();
     if (!flights_.empty()) collect();
     while (drains && !flights_.empty()) collect();
     for (const auto& [owner, part] : std::exchange(traces_, {}))
@@ -119,6 +120,17 @@ class runner {
     flights_.push_back(std::move(flight));
     ++steps_;
     return true;
+  }
+
+  /// Uses the start of a step that runs on a device. No result depends on how far it gets.
+  void prepare() {
+    const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds(300);
+    for (bool more = true; std::exchange(more, false);) {
+      for (const outputs& part : flights_.back()) {
+        if (std::chrono::steady_clock::now() > until) return;
+        if (part.of->owner != nullptr && part.of->owner->prepare(*part.of)) more = true;
+      }
+    }
   }
 
   void collect() {

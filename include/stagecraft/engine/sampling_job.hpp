@@ -22,18 +22,21 @@ class sampling_job final : public job {
   using job::job;
 
   [[nodiscard]] pace needs() const override {
-    return options().processor ? pace::reads_logits : pace::queued;
+    return options().processor || options().format ? pace::awaited : pace::queued;
   }
+
+  bool prepare(const strand& of) override { return options().format && samples_[of.index].place->prepare(); }
 
   void start(scheduler& queue) override {
     if (!options().allowed_token_ids.empty()) allowed_.resize(ceil_div(context().info.vocab_size, 32));
     for (const token_id token : options().allowed_token_ids) allowed_[token / 32] |= 1U << (token % 32);
     const bool reads_last_token =
-        options().processor ||
+        needs() == pace::awaited ||
         std::ranges::any_of(options().bad_words, [](const auto& word) { return word.size() > 1; });
     samples_.resize(options().n);
     for (int i = 0; i < options().n; ++i) {
       if (context().make_transcript) samples_[i].text = context().make_transcript(options());
+      if (options().format) samples_[i].place = options().format->start();
       strand& added = begin(i);
       added.runs_ahead = !reads_last_token;
       queue.add(added);
@@ -44,6 +47,7 @@ class sampling_job final : public job {
   struct sample {
     std::unique_ptr<transcript> text;  ///< Until it finishes.
     std::vector<logit_bias> biases;
+    std::unique_ptr<format_cursor> place;
   };
 
   struct ending {
@@ -80,6 +84,7 @@ class sampling_job final : public job {
     rules.prompt = {of.tokens.data(), prompt_length()};
     rules.biases = {biases.data(), static_cast<int>(biases.size())};
     rules.allowed = allowed_.empty() ? nullptr : allowed_.data();
+    if (options().format) rules.allowed = samples_[of.index].place->allowed();
     return rules;
   }
 
@@ -119,7 +124,7 @@ class sampling_job final : public job {
                              : output.scored(output.result.token, options().logprobs.value_or(0));
     const token_id token = drawn.token;
     sample& own = samples_[from.index];
-    require(token != no_token || (own.biases.empty() && allowed_.empty() && !options().processor),
+    require(token != no_token || (own.biases.empty() && allowed_.empty() && needs() == pace::queued),
             "no token can be drawn: the request's settings forbid them all, or the logits are not finite");
     require_finite(token);
     from.tokens.push_back(token);
@@ -130,7 +135,9 @@ class sampling_job final : public job {
         own.text && is_spelled(token) && own.text->push(token, made >= options().min_tokens, text);
     std::optional<finish_reason> finish;
     if (made == most_tokens()) finish = finish_reason::length;
-    if (has_stop_string || is_end_token(token) || is_stop_token(token)) finish = finish_reason::stop;
+    if (has_stop_string || is_end_token(token) || is_stop_token(token) ||
+        (own.place && own.place->take(token)))
+      finish = finish_reason::stop;
     if (finish && own.text) std::exchange(own.text, nullptr)->finish(text);
     if (finish) return finish_with({from.index, std::move(drawn), std::move(text), *finish}, from, queue);
     results().add(from.index, std::move(drawn), text, std::nullopt);
