@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <cmath>
 #include <concepts>
+#include <filesystem>
 #include <memory>
+#include <mutex>
+#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <ranges>
 #include <span>
@@ -25,7 +28,19 @@ struct text_score {
   double perplexity = 0;
 };
 
+struct chat_options;
+struct reply_settings;
+
 namespace detail {
+
+class chat_setup;
+
+/// Where a model came from, and what its first chat read there.
+struct model_origin {
+  std::filesystem::path folder;
+  std::mutex mutex;
+  std::shared_ptr<const chat_setup> chat;
+};
 
 class decoded_transcript final : public transcript {
  public:
@@ -54,17 +69,25 @@ class decoded_transcript final : public transcript {
 /// An engine with its tokenizer, so that requests may be text.
 class language_model : public engine {
  public:
+  /// `folder` holds the chat template and the sampling defaults.
   language_model(std::unique_ptr<model> source, std::optional<tokenizer> vocabulary,
-                 std::vector<token_id> end_tokens, const engine_options& options = {})
+                 std::vector<token_id> end_tokens, const engine_options& options = {},
+                 const std::filesystem::path& folder = {})
       : language_model(std::move(source), std::move(end_tokens), options,
-                       vocabulary ? std::make_shared<tokenizer>(*std::move(vocabulary)) : nullptr) {}
+                       vocabulary ? std::make_shared<tokenizer>(*std::move(vocabulary)) : nullptr) {
+    if (!folder.empty()) origin_->folder = std::filesystem::absolute(folder);
+  }
 
   using engine::generate;
   using engine::submit;
 
-  [[nodiscard]] std::vector<token_id> encode(std::string_view text) const {
+  [[nodiscard]] const tokenizer& vocabulary() const {
     require_text();
-    return tokenizer_->encode(text);
+    return *tokenizer_;
+  }
+
+  [[nodiscard]] std::vector<token_id> encode(std::string_view text) const {
+    return vocabulary().encode(text);
   }
 
   generation generate(std::string_view prompt, const generate_options& options = {}) {
@@ -89,6 +112,14 @@ class language_model : public engine {
     return generate_batch(prompts, options);
   }
 
+  /// The assistant's reply. It is a template so that only files that include api/chat.hpp compile Jinja.
+  template <class Setup = detail::chat_setup, class Settings = reply_settings, class Options = chat_options>
+  generation chat(const nlohmann::ordered_json& messages, const Settings& settings = {},
+                  const Options& options = {}) {
+    static_assert(requires { sizeof(Setup); }, "stagecraft: chat needs stagecraft/api/chat.hpp");
+    return Setup::reply(*this, messages, settings, options);
+  }
+
   text_score score(std::string_view text) { return score(encode(text)); }
 
   text_score score(std::span<const token_id> ids) {
@@ -107,6 +138,8 @@ class language_model : public engine {
   std::vector<float> logits(std::span<const token_id> ids) { return forward(ids).logits.values; }
 
  private:
+  friend class detail::chat_setup;
+
   language_model(std::unique_ptr<model> source, std::vector<token_id> end_tokens,
                  const engine_options& options, const std::shared_ptr<const tokenizer>& vocabulary)
       : engine(std::move(source), std::move(end_tokens), options, transcripts_of(vocabulary)),
@@ -120,6 +153,7 @@ class language_model : public engine {
   }
 
   const tokenizer* tokenizer_;  ///< The engine owns it, since callbacks may use it until the engine has gone.
+  std::unique_ptr<detail::model_origin> origin_ = std::make_unique<detail::model_origin>();
 };
 
 }  // namespace stagecraft

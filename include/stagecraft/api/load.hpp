@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "stagecraft/api/generation_config.hpp"
 #include "stagecraft/api/language_model.hpp"
 #include "stagecraft/api/load_model.hpp"
 #include "stagecraft/checkpoint/open_checkpoint.hpp"
@@ -22,14 +23,11 @@ namespace stagecraft::detail {
 /// As in transformers, a generation config that names end tokens overrides the model's.
 inline std::vector<token_id> read_end_tokens(const std::filesystem::path& folder, const config& file,
                                              const observer& events) {
-  const std::filesystem::path path = folder / "generation_config.json";
-  const config generation =
-      std::filesystem::exists(std::filesystem::symlink_status(path)) ? config::from_file(path) : config();
-  for (const std::string_view key : {"repetition_penalty", "suppress_tokens", "begin_suppress_tokens",
-                                     "bad_words_ids", "no_repeat_ngram_size"}) {
-    const bool neutral =
-        !generation.has(key) || (key == "repetition_penalty" && generation.get<double>(key) == 1);
-    if (!neutral) events.warn(fmt::format("{} sets {}, which is not applied", generation.origin(), key));
+  const config generation = read_generation_config(folder);
+  for (const std::string_view key :
+       {"suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "no_repeat_ngram_size"}) {
+    if (generation.has(key))
+      events.warn(fmt::format("{} sets {}, which is not applied", generation.origin(), key));
   }
   return (generation.has("eos_token_id") ? generation : file).token_ids("eos_token_id");
 }
@@ -49,7 +47,7 @@ inline language_model load_folder(const std::vector<family_entry>& families,
                                  return tokenizer::from_folder(folder);
                                });
   std::unique_ptr<model> runner = load_model(family, file, *checkpoint, options);
-  return {std::move(runner), vocabulary.get(), std::move(end_tokens), options.engine};
+  return {std::move(runner), vocabulary.get(), std::move(end_tokens), options.engine, folder};
 }
 
 template <class... Families>

@@ -65,14 +65,7 @@ class chat_template {
       detail::utf8::append(text, each.code);
       while (from_caller.size() < text.size()) from_caller.push_back(each.from_caller != 0);
     }
-    // Only the ends count, since templates build markers such as '<|' + role + '|>'.
-    const auto is_marker = [&](std::string_view spelling) {
-      const auto begin = static_cast<std::size_t>(spelling.data() - text.data());
-      return !from_caller[begin] && !from_caller[begin + spelling.size() - 1];
-    };
-    std::vector<token_id> ids;
-    vocabulary.append_ids(ids, text, is_marker);
-    return ids;
+    return vocabulary.encode_marked(text, from_caller, false);
   }
 
  private:

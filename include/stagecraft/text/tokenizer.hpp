@@ -58,11 +58,20 @@ class tokenizer {
   /// `add_special_tokens` puts the checkpoint's BOS or EOS around the text. Special tokens spelled in the
   /// text become their ids either way. Invalid UTF-8 is an error.
   std::vector<token_id> encode(std::string_view text, bool add_special_tokens = true) const {
-    std::vector<token_id> ids;
-    if (add_special_tokens) ids = surround_.before;
-    append_ids(ids, text, {});
-    if (add_special_tokens) ids.insert(ids.end(), surround_.after.begin(), surround_.after.end());
-    return ids;
+    return encode_with(text, {}, add_special_tokens);
+  }
+
+  /// As `encode`, but a spelling stays text if `is_plain`, which has a flag for each byte, marks its first or
+  /// its last. Only the ends count, since templates build markers such as '<|' + role + '|>'.
+  std::vector<token_id> encode_marked(std::string_view text, const std::vector<bool>& is_plain,
+                                      bool add_special_tokens) const {
+    require(is_plain.size() == text.size(), "the text has {} bytes and {} flags", text.size(),
+            is_plain.size());
+    const auto is_marker = [&](std::string_view spelling) {
+      const auto begin = static_cast<std::size_t>(spelling.data() - text.data());
+      return !is_plain[begin] && !is_plain[begin + spelling.size() - 1];
+    };
+    return encode_with(text, is_marker, add_special_tokens);
   }
 
   /// Always valid UTF-8: bytes that form no character become U+FFFD. An id without a token gives nothing.
@@ -78,11 +87,17 @@ class tokenizer {
     return join(ids, skip_special_tokens, false);
   }
 
+  /// What one token adds to a text, which may be part of a character.
+  std::string bytes_of(token_id id, bool skip_special_tokens = true) const {
+    std::string bytes;
+    decoder_.append(bytes, spelling_of(id, skip_special_tokens), false);
+    return bytes;
+  }
+
   /// One more than the largest id, added tokens included. A model's embedding may have more rows.
   std::size_t size() const { return added_.size(); }
 
  private:
-  friend class chat_template;
   friend class text_stream;
 
   /// Says whether a special token may be read from a spelling, which views the text being encoded.
@@ -128,6 +143,15 @@ class tokenizer {
     };
     place(surround_.before, "add_bos_token", "bos_token");
     place(surround_.after, "add_eos_token", "eos_token");
+  }
+
+  std::vector<token_id> encode_with(std::string_view text, const marker_filter& is_marker,
+                                    bool add_special_tokens) const {
+    std::vector<token_id> ids;
+    if (add_special_tokens) ids = surround_.before;
+    append_ids(ids, text, is_marker);
+    if (add_special_tokens) ids.insert(ids.end(), surround_.after.begin(), surround_.after.end());
+    return ids;
   }
 
   void append_ids(std::vector<token_id>& ids, std::string_view text, const marker_filter& is_marker) const {
