@@ -1,12 +1,16 @@
 find_package(CLI11 CONFIG REQUIRED)
 
+add_library(stagecraft_server STATIC cli/server/http.cpp cli/server/openai.cpp)
+target_link_libraries(stagecraft_server PUBLIC stagecraft::stagecraft PRIVATE stagecraft_warnings)
+
 add_executable(stagecraft_cli cli/main.cpp)
 set_target_properties(stagecraft_cli PROPERTIES OUTPUT_NAME stagecraft)
-target_link_libraries(stagecraft_cli PRIVATE stagecraft_catalogue stagecraft::stagecraft stagecraft_warnings CLI11::CLI11)
+target_link_libraries(stagecraft_cli PRIVATE stagecraft_catalogue stagecraft_server stagecraft_warnings CLI11::CLI11)
 
 if(STAGECRAFT_TESTS)
-  foreach(name generate requests)
+  foreach(name generate requests few_shot fork_and_judge extract_json)
     add_executable(example_${name} ${name}.cpp)
+    target_compile_options(example_${name} PRIVATE -O0)  # Quicker to build; the kernels are in the catalogue.
     target_link_libraries(example_${name} PRIVATE stagecraft_catalogue stagecraft::stagecraft stagecraft_warnings)
   endforeach()
 

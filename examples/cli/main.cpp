@@ -4,9 +4,11 @@
 #include <new>
 
 #include "bench.hpp"
+#include "chat.hpp"
 #include "generate.hpp"
 #include "inspect.hpp"
 #include "score.hpp"
+#include "serve.hpp"
 #include "tokenize.hpp"
 
 int main(int argc, char** argv) try {
@@ -16,6 +18,8 @@ int main(int argc, char** argv) try {
   cli::score_command score(app);
   cli::tokenize_command tokenize(app);
   cli::inspect_command inspect(app);
+  cli::chat_command chat(app);
+  cli::serve_command serve(app);
   cli::bench_command bench(app);
   CLI11_PARSE(app, argc, argv);
 } catch (const std::bad_alloc&) {

@@ -1,14 +1,21 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
+#include <spawn.h>
 #include <sys/wait.h>
 
+#include <array>
 #include <cmath>
+#include <csignal>
 #include <cstdlib>
+#include <filesystem>
+#include <list>
 #include <nlohmann/json.hpp>
 #include <string>
+#include <utility>
 
 #include "stagecraft/core/require.hpp"
 #include "support/files.hpp"
+#include "support/http_client.hpp"
 
 namespace cli_test {
 
@@ -98,6 +105,78 @@ TEST_F(Cli, TokenizeRendersAChatWithItsGenerationPrompt) {
              "%}go{% endif %}");
   EXPECT_EQ(run_json("tokenize --chat --model m", R"([{"role": "user", "content": "hi"}])"),
             run_json("tokenize --model m", "user: hi; go"));
+}
+
+TEST_F(Cli, ChatRepliesToEachLineAndRemembersUntilCleared) {
+  std::filesystem::copy(fixture_folder("llama"), folder / "m");
+  write_file(folder / "m/chat_template.jinja", "{% for m in messages %}{{ m.content }};{% endfor %}");
+  const auto complete = [&](const std::string& prompt) {
+    write_file(folder / "p.jsonl", json{{"prompt", prompt}}.dump());
+    return run_json("generate --max-tokens 4 --model m --prompts p.jsonl")["text"].get<std::string>();
+  };
+  const std::string first = complete("be;one;");
+  EXPECT_EQ(run("chat --system be --max-tokens 4 --model m", "one\n\ntwo\r\n/clear\none").out,
+            fmt::format("{0}\n{1}\n{0}\n", first, complete("be;one;" + first + ";two;")));
+  std::filesystem::remove(folder / "m/chat_template.jinja");
+  expect_failure("chat --model m", "no chat template");
+}
+
+/// `stagecraft serve` on a free port, with few descriptors.
+class server_process {
+ public:
+  server_process(const temporary_folder& folder, const std::string& flags) : log_(folder / "log") {
+    write_file(log_, "");
+    std::string command = fmt::format("ulimit -n 64 && exec '{}' serve --port 0 {} >'{}' 2>&1",
+                                      STAGECRAFT_CLI, flags, log_.string());
+    std::string shell = "sh";
+    std::string flag = "-c";
+    const std::array<char*, 4> arguments{shell.data(), flag.data(), command.data(), nullptr};
+    stagecraft::require(posix_spawnp(&id_, "sh", nullptr, nullptr, arguments.data(), environ) == 0,
+                        "no shell");
+  }
+  server_process(const server_process&) = delete;
+  server_process& operator=(const server_process&) = delete;
+  ~server_process() {
+    if (id_ != 0) end(SIGKILL);
+  }
+
+  [[nodiscard]] std::string log() const { return read_file(log_); }
+
+  [[nodiscard]] int port() const {
+    stagecraft::require(eventually([&] { return log().ends_with("/v1\n"); }), "it says: {}", log());
+    return std::stoi(log().substr(log().rfind(':') + 1));
+  }
+
+  /// Its wait status.
+  int end(int signal) {
+    int status = -1;
+    kill(id_, signal);
+    waitpid(std::exchange(id_, 0), &status, 0);
+    return status;
+  }
+
+ private:
+  std::filesystem::path log_;
+  pid_t id_ = 0;
+};
+
+TEST_F(Cli, ServeSurvivesALackOfDescriptorsAndDrainsOnSigterm) {
+  server_process server(folder, fmt::format("--backend cpu --threads 1 --drain 600 --model '{}'",
+                                            fixture_folder("llama").string()));
+  const int port = server.port();
+  EXPECT_THAT(server.log(), HasSubstr("http://127.0.0.1:"));
+  std::list<http_client> clients;
+  for (int i = 0; i < 100; ++i)
+    clients.emplace_back(port).post("/v1/completions", R"({"prompt": "private"})");
+  for (; !clients.empty(); clients.pop_front()) EXPECT_EQ(clients.front().receive().status, 200);
+
+  http_client streaming(port);
+  streaming
+      .post("/v1/completions", R"({"prompt": "a", "max_tokens": 60, "ignore_eos": true, "stream": true})")
+      .await();
+  EXPECT_EQ(server.end(SIGTERM), 0);
+  EXPECT_EQ(streaming.receive().events().back(), "[DONE]");
+  EXPECT_THAT(server.log(), testing::Not(HasSubstr("private")));
 }
 
 TEST_F(Cli, ScoreGivesALogProbabilityForEachLaterToken) {
