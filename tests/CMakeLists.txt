@@ -39,6 +39,9 @@ function(add_test_folder folder)
   if(folder MATCHES "^(models|engine|api)$")
     target_link_libraries(${target} PRIVATE stagecraft_catalogue)
   endif()
+  if(folder STREQUAL "server")
+    target_link_libraries(${target} PRIVATE stagecraft_server)
+  endif()
   if(folder STREQUAL "cli")
     target_compile_definitions(${target} PRIVATE STAGECRAFT_CLI="$<TARGET_FILE:stagecraft_cli>")
     add_dependencies(${target} stagecraft_cli)
@@ -48,6 +51,10 @@ function(add_test_folder folder)
   gtest_discover_tests(${target} TEST_PREFIX "${folder}." NO_PRETTY_VALUES NO_PRETTY_TYPES
     DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 900 RUN_SERIAL ${serial})
 endfunction()
+
+# These spend their time in the compiler, not in the code that it makes.
+set_source_files_properties(api/chat_test.cpp program/program_test.cpp server/server_test.cpp text/format_test.cpp
+  PROPERTIES COMPILE_OPTIONS -O0)
 
 file(GLOB entries CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *)
 foreach(entry IN LISTS entries)
