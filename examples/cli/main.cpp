@@ -4,10 +4,12 @@
 #include <new>
 
 #include "bench.hpp"
+#include "chat.hpp"
 #include "check.hpp"
 #include "generate.hpp"
 #include "inspect.hpp"
 #include "score.hpp"
+#include "serve.hpp"
 #include "specialize.hpp"
 #include "tokenize.hpp"
 
@@ -20,6 +22,8 @@ int main(int argc, char** argv) try {
   cli::inspect_command inspect(app);
   cli::check_command check(app);
   cli::specialize_command specialize(app);
+  cli::chat_command chat(app);
+  cli::serve_command serve(app);
   cli::bench_command bench(app);
   CLI11_PARSE(app, argc, argv);
 } catch (const std::bad_alloc&) {
