@@ -52,6 +52,12 @@ rms_norm<In, Out> gemma_norm(const gemma_config& c, const weights& w) {
   return {w, c.rms_norm_eps, {.weight_offset = c.norm_weight_offset}};
 }
 
+template <fixed_string Out>
+auto gemma_embedding(const gemma_config& c, const weights& table) {
+  return sequence(embedding<"tokens", "words">(table, c.vocab_size, c.hidden_size),
+                  scale_by<"words", Out>(std::sqrt(static_cast<float>(c.hidden_size))));
+}
+
 /// Makes Out from "qkv".
 template <fixed_string Out>
 auto gemma_attention(const gemma_config& c, const weights& w, int layer) {
@@ -69,7 +75,7 @@ auto gemma_attention(const gemma_config& c, const weights& w, int layer) {
 
 /// A Llama layer with a norm after attention and after the MLP too. `w` is the layer's weights.
 template <fixed_string In, fixed_string Out>
-auto gemma_layer(const gemma_config& c, const weights& w, int layer) {
+auto gemma_layer(const std::derived_from<gemma_config> auto& c, const weights& w, int layer) {
   return block<in<In>, out<Out>>(
       gemma_norm<In, "attention.normed">(c, w["input_layernorm"]), qkv_projection<"attention.normed">(c, w),
       gemma_attention<"attention.attended">(c, w, layer),
@@ -88,11 +94,9 @@ auto gemma_layer(const gemma_config& c, const weights& w, int layer) {
 struct gemma_family : llama_names {
   static auto operations(const std::derived_from<gemma_config> auto& c) {
     const weights w = weights()["model"];
-    const float cap = c.final_logit_softcapping;
+    const auto cap = c.final_logit_softcapping;
     return decoder_with_ending(
-        c,
-        sequence(embedding<"tokens", "words">(w["embed_tokens"], c.vocab_size, c.hidden_size),
-                 scale_by<"words", "embedded">(std::sqrt(static_cast<float>(c.hidden_size)))),
+        c, gemma_embedding<"embedded">(c, w["embed_tokens"]),
         [&](int i) { return gemma_layer<"hidden", "output">(c, w["layers"][i], i); },
         gemma_norm<"last", "normed">(c, w["norm"]), lm_head<"uncapped">(c, w["embed_tokens"]),
         when<"uncapped", "logits">(cap > 0, lone_element_wise<"uncapped", "logits", softly_capped>({cap})));

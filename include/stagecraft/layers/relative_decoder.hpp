@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <string_view>
 
 #include "stagecraft/layers/classic_layer.hpp"
@@ -48,7 +49,8 @@ struct relative_names {
 
 /// A shared norm is applied twice, since inside each linear it costs less than a kernel of its own.
 template <fixed_string In, fixed_string Out>
-auto relative_layer(const relative_config& c, const weights& w, const classic_names& names) {
+auto relative_layer(const std::derived_from<relative_config> auto& c, const weights& w,
+                    const classic_names& names) {
   const weights mlp_norm = w[c.shared_norm ? names.attention_norm : names.mlp_norm];
   const auto mlp = classic_mlp<"mlp.normed", "middle", Out>(c, w, names);
   rotary_settings rope = c.rope;

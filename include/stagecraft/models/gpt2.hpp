@@ -32,12 +32,18 @@ struct gpt2 {
                               .up = "mlp.c_fc",
                               .down = "mlp.c_proj"};
     return decoder(
-        c,
-        sequence(embedding<"tokens", "words">(w["wte"], c.vocab_size, c.hidden_size),
-                 position_embedding<"tokens", "places">(w["wpe"], c.max_position_embeddings, c.hidden_size),
-                 add<"words", "places", "embedded">()),
+        c, embed<"embedded">(c, w),
         [&](int i) { return classic_layer<"hidden", "output">(c, w["h"][i], names); },
         classic_norm<"last", "normed">(c, w["ln_f"]), w["wte"]);
+  }
+
+ private:
+  template <fixed_string Out>
+  static auto embed(const classic_config& c, const weights& w) {
+    return sequence(
+        embedding<"tokens", "words">(w["wte"], c.vocab_size, c.hidden_size),
+        position_embedding<"tokens", "places">(w["wpe"], c.max_position_embeddings, c.hidden_size),
+        add<"words", "places", Out>());
   }
 };
 

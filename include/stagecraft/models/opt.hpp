@@ -48,7 +48,7 @@ struct opt {
 
   static auto operations(const std::derived_from<opt_config> auto& c) {
     const weights w = weights()["model.decoder"];
-    const bool projects = c.word_embed_proj_dim != c.hidden_size;
+    const auto projects = c.word_embed_proj_dim != c.hidden_size;
     constexpr int unused_positions = 2;
     return decoder_with_ending(
         c,
