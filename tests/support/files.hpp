@@ -33,7 +33,7 @@ class temporary_folder {
   std::filesystem::path path_;
 };
 
-/// The tiny checkpoint of a family: "llama", "qwen3" or "gpt2".
+/// The tiny checkpoint of a family or a variant, such as "llama" or "opt_350m".
 inline std::filesystem::path fixture_folder(std::string_view family) {
   return std::filesystem::path(STAGECRAFT_SOURCE_DIR) / "tests" / "fixtures" / family;
 }
