@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <random>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -175,6 +176,21 @@ RC_GTEST_PROP(Masks, HoldExactlyTheTokensThatFit, (std::uint64_t seed)) {
   }
 }
 
+TEST(Masks, CountsFarFromTheirLimitsShareOneAndTheLimitsHold) {
+  const language texts = of_pattern("(ab){30,60}c");
+  const std::vector<std::string> bytes{"a", "ab", "ababab", "ababc", "c"};
+  mask_cache masks(std::make_shared<token_index>(bytes, std::vector<token_id>()), texts.rules, texts.root);
+  std::set<std::shared_ptr<const token_mask>> distinct;
+  state_id state = masks.machine.start();
+  for (int count = 0; count <= 60; state = masks.after(state, 1), ++count) {
+    const std::uint32_t expected = (count < 60 ? 3U : 0U) | (count <= 57 ? 4U : 0U) |
+                                   (count >= 28 && count <= 58 ? 8U : 0U) | (count >= 30 ? 16U : 0U);
+    EXPECT_EQ(masks.mask(state)->allowed[0], expected) << count;
+    distinct.insert(masks.mask(state));
+  }
+  EXPECT_LT(distinct.size(), 20);
+}
+
 class Formats : public testing::Test {
  protected:
   talker rig;
@@ -243,6 +259,16 @@ TEST_F(Formats, AConstrainedRequestAdvancesInEveryStepOfABusyEngine) {
   EXPECT_EQ(stepped.llm.generate("b", {.max_tokens = 50, .format = formats.regex("\\d{50}")}).text.size(),
             50);
   EXPECT_LE(stepped.llm.stats().steps, 52);
+}
+
+TEST_F(Formats, ALongTextKeepsItsPlaceWhenItsStatesAreDropped) {
+  const auto place = formats.json_schema({{"type", "string"}, {"maxLength", 20000}})->start();
+  const token_id letter = rig.llm.encode("a")[0];
+  const auto allows_letter = [&] { return ((place->allowed()[letter / 32] >> (letter % 32)) & 1U) != 0; };
+  place->take(rig.llm.encode("\"")[0]);
+  int length = 0;
+  for (; allows_letter(); ++length) place->take(letter);
+  EXPECT_EQ(length, 20000);
 }
 
 TEST_F(Formats, WhatIsNotSupportedIsRefusedByName) {

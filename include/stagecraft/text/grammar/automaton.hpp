@@ -23,7 +23,7 @@ using state_id = int;
 class automaton {
  public:
   static constexpr state_id dead = 0;
-  static constexpr int max_effort = 1 << 20;
+  static constexpr int max_effort = 1 << 18;
   static constexpr std::size_t max_bytes = std::size_t{64} << 20U;
 
   automaton(std::shared_ptr<const grammar> source, rule_id root) : source_(std::move(source)) {
@@ -42,10 +42,11 @@ class automaton {
   [[nodiscard]] bool accepts(state_id state) const { return state != dead && sets_[state]->front() == done; }
   /// Whether the text is complete, and nothing can follow.
   [[nodiscard]] bool is_final(state_id state) const { return sets_[state]->size() == 1 && accepts(state); }
-  [[nodiscard]] std::size_t size_bytes() const { return set_bytes_ + (64 * frames_.size()); }
+  [[nodiscard]] std::size_t size_bytes() const { return set_bytes_ + (72 * frames_.size()); }
 
   /// Building throws once it has taken `max_effort` since this call.
-  void renew_effort() { effort_ = 0; }
+  void renew_effort() { effort_limit_ = effort_ + max_effort; }
+  [[nodiscard]] std::int64_t effort() const { return effort_; }
 
   state_id step(state_id from, unsigned char byte) {
     const state_id known = steps_[(static_cast<std::size_t>(from) * classes_) + class_of_[byte]];
@@ -55,6 +56,22 @@ class automaton {
   state_id step(state_id from, std::string_view bytes) {
     for (const char byte : bytes) from = step(from, static_cast<unsigned char>(byte));
     return from;
+  }
+
+  /// The state that `other`, of the same grammar, calls `state`. With a `horizon`, it is instead one that no
+  /// text of so many bytes tells from it: a count that is far from its limits is set back.
+  state_id copy(const automaton& other, state_id state, int horizon = unbounded) {
+    std::vector<stack_id> copies;
+    std::vector<frame> frames;
+    for (const stack_id stack : *other.sets_[state]) {
+      for (stack_id at = stack; at != done; at = frames.back().below) frames.push_back(other.frames_[at]);
+      spend(static_cast<int>(frames.size()));
+      stack_id made = done;
+      for (; !frames.empty(); frames.pop_back())
+        made = push(frames.back().top, blurred(frames.back(), horizon), made);
+      copies.push_back(made);
+    }
+    return close(std::move(copies));
   }
 
  private:
@@ -77,12 +94,23 @@ class automaton {
     }
   };
 
+  [[nodiscard]] int blurred(const frame& at, int horizon) const {
+    const rule& top = source_->rules()[at.top];
+    if (top.kind != rule::form::repeat || horizon == unbounded) return at.progress;
+    const int shortest = source_->rules()[top.parts[0]].shortest;
+    if (shortest <= 0) return at.progress;
+    const int reach = at.progress + (horizon / shortest) + 2;
+    if (reach < top.least) return 0;
+    return at.progress > top.least && reach < top.most ? top.least : at.progress;
+  }
+
   stack_id push(rule_id top, int progress, stack_id below) {
     const auto [known, is_new] =
         stack_ids_.try_emplace({top, progress, below}, static_cast<int>(frames_.size()));
     if (is_new) {
       frames_.push_back(known->first);
       visited_.push_back(0);
+      closures_.push_back(unknown);
     }
     return known->second;
   }
@@ -94,13 +122,15 @@ class automaton {
       if (stack != done && top.least <= byte && byte <= top.most) moved.push_back(frames_[stack].below);
     }
     spend(1 + static_cast<int>(sets_[from]->size() / 16));
-    const state_id to = close(std::move(moved));
+    state_id to = moved.size() == 1 ? closures_[moved[0]] : unknown;
+    if (to == unknown) to = moved.empty() ? dead : close(moved);
+    if (moved.size() == 1) closures_[moved[0]] = to;
     return steps_[(static_cast<std::size_t>(from) * classes_) + class_of_[byte]] = to;
   }
 
   void spend(int effort) {
     effort_ += effort;
-    require(effort_ <= max_effort, "the format is too ambiguous: one token takes more than {} steps",
+    require(effort_ <= effort_limit_, "the format is too ambiguous: one token takes more than {} steps",
             max_effort);
     require(size_bytes() <= max_bytes, "the format is too complex: its states take more than {} bytes",
             max_bytes);
@@ -133,7 +163,7 @@ class automaton {
 
   void unfold(frame at, std::vector<stack_id>& open) {
     const rule& top = source_->rules()[at.top];
-    if (!top.can_match) return;
+    if (!top.can_match()) return;
     if (top.kind == rule::form::choice) {
       for (const rule_id part : top.parts) open.push_back(push(part, 0, at.below));
     } else if (top.kind == rule::form::repeat) {
@@ -155,13 +185,15 @@ class automaton {
   int classes_ = 0;
   std::vector<frame> frames_{{grammar::empty, 0, done}};
   std::vector<std::uint64_t> visited_{0};
+  std::vector<state_id> closures_{unknown};  ///< Of each stack alone.
   std::uint64_t visit_ = 0;
   std::unordered_map<frame, stack_id, frame_hash> stack_ids_;
   std::map<std::vector<stack_id>, state_id> state_ids_;
   std::vector<const std::vector<stack_id>*> sets_;
   std::vector<state_id> steps_;  ///< [states][classes]
   std::size_t set_bytes_ = 0;
-  int effort_ = 0;
+  std::int64_t effort_ = 0;
+  std::int64_t effort_limit_ = max_effort;
   state_id start_ = dead;
 };
 

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <set>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -25,7 +26,9 @@ struct rule {
   std::vector<rule_id> parts = {};
   int least = 0;  ///< The lowest byte, or the fewest repeats.
   int most = 0;
-  bool can_match = false;
+  int shortest = -1;  ///< The bytes of its shortest text, if it has one.
+
+  [[nodiscard]] bool can_match() const { return shortest >= 0; }
 };
 
 /// Rules over bytes, which may refer to one another in cycles.
@@ -61,23 +64,29 @@ class grammar {
   rule_id declare() { return add({rule::form::choice}); }
   void define(rule_id declared, rule_id meaning) { rules_[declared].parts = {meaning}; }
 
-  /// Marks the rules that some text matches. A text that keeps to those can always be completed.
+  /// Finds each rule's shortest text. A text that keeps to rules that have one can always be completed.
   void finish() {
     std::vector<std::vector<rule_id>> users(rules_.size());
     std::vector<std::ptrdiff_t> missing(rules_.size());
-    std::vector<rule_id> found;
+    std::vector<std::int64_t> lengths(rules_.size());
+    std::set<std::pair<std::int64_t, rule_id>> found;
     for (rule_id id = 0; id < std::ssize(rules_); ++id) {
       const rule& one = rules_[id];
       for (const rule_id part : one.parts) users[part].push_back(id);
       if (one.kind == rule::form::sequence) missing[id] = std::ssize(one.parts);
       if (one.kind == rule::form::choice || (one.kind == rule::form::repeat && one.least > 0))
         missing[id] = 1;
-      if (missing[id] == 0) found.push_back(id);
+      if (missing[id] == 0) found.emplace(one.kind == rule::form::bytes ? 1 : 0, id);
     }
-    for (std::size_t i = 0; i < found.size(); ++i) {
-      rules_[found[i]].can_match = true;
-      for (const rule_id user : users[found[i]]) {
-        if (--missing[user] == 0) found.push_back(user);
+    while (!found.empty()) {
+      const auto [length, id] = *found.begin();
+      found.erase(found.begin());
+      rules_[id].shortest = static_cast<int>(length);
+      for (const rule_id user : users[id]) {
+        if (missing[user] == 0) continue;
+        const int times = rules_[user].kind == rule::form::repeat ? rules_[user].least : 1;
+        lengths[user] = std::min<std::int64_t>(lengths[user] + (length * times), unbounded);
+        if (--missing[user] == 0) found.emplace(lengths[user], user);
       }
     }
   }

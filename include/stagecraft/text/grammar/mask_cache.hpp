@@ -30,9 +30,10 @@ class mask_cache {
 
   automaton machine;
 
-  [[nodiscard]] bool has_mask(state_id state) const { return masks_.contains(state); }
+  bool has_mask(state_id state) { return masks_.contains(representative(state)); }
 
   std::shared_ptr<const token_mask> mask(state_id state) {
+    state = representative(state);
     if (const auto known = masks_.find(state); known != masks_.end()) return known->second;
     if (masks_.size() * tokens_->bytes.size() / 8 > max_mask_bytes) masks_.clear();
     auto made = std::make_shared<const token_mask>(make(state));
@@ -45,8 +46,16 @@ class mask_cache {
   }
 
  private:
-  token_mask make(state_id state) {
+  /// States that no token tells apart share one, and so its mask.
+  state_id representative(state_id state) {
     machine.renew_effort();
+    if (const auto known = representatives_.find(state); known != representatives_.end())
+      return known->second;
+    const state_id found = machine.copy(machine, state, tokens_->all.longest());
+    return representatives_[state] = found;
+  }
+
+  token_mask make(state_id state) {
     token_mask made;
     auto note = [&, last = state](state_id next) mutable {
       if (std::exchange(last, next) != next && made.successors.size() < token_mask::most_successors &&
@@ -104,6 +113,7 @@ class mask_cache {
   }
 
   std::shared_ptr<const token_index> tokens_;
+  std::unordered_map<state_id, state_id> representatives_;
   std::unordered_map<state_id, std::shared_ptr<const token_mask>> masks_;
   std::unordered_map<state_id, std::optional<state_id>> plain_steps_;
 };

@@ -162,17 +162,20 @@ class pattern_reader {
   static character_set named(char32_t letter) {
     if (letter == 'd') return {{'0', '9'}};
     if (letter == 'w') return {{'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}};
-    character_set spaces;
-    for (char32_t code = 0; code <= 0x3000; ++code) {
-      if (utf8::is_space(code)) spaces.emplace_back(code, code);
-    }
+    static const character_set spaces = [] {
+      character_set found;
+      for (char32_t code = 0; code <= 0x3000; ++code) {
+        if (utf8::is_space(code)) found.emplace_back(code, code);
+      }
+      return complement(complement(found));
+    }();
     return spaces;
   }
 
   char32_t hexadecimal(std::size_t digits) {
     unsigned code = 0;
-    const char* end = rest_.data() + std::min(digits, rest_.size());
-    expect(rest_.size() >= digits && std::from_chars(rest_.data(), end, code, 16).ptr == end,
+    expect(rest_.size() >= digits &&
+               std::from_chars(rest_.data(), rest_.data() + digits, code, 16).ptr == rest_.data() + digits,
            "a malformed escape");
     rest_.remove_prefix(digits);
     return code;

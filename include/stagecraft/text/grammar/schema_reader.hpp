@@ -22,6 +22,7 @@ namespace stagecraft::detail::grammars {
 class schema_reader {
  public:
   using json = nlohmann::ordered_json;
+  static constexpr std::size_t max_pattern_bytes = 1 << 16;
 
   static rule_id read(grammar& rules, const json& schema) {
     require_shallow(schema, 0);
@@ -101,7 +102,7 @@ class schema_reader {
     } catch (const json::exception&) {
       expect(false, path, "$ref", fmt::format("points to nothing: {:.100}", reference));
     }
-    pending_.push_back({known->second = rules_.declare(), schema, reference});
+    pending_.push_back({known->second = rules_.declare(), schema, reference.substr(0, 200)});
     return known->second;
   }
 
@@ -180,8 +181,11 @@ class schema_reader {
 
   rule_id pattern(const std::string& source, pattern_reader::speller spell = spell_utf8) {
     const auto [known, is_new] = patterns_.try_emplace({source, spell == spell_json});
-    if (is_new) known->second = pattern_reader::read(rules_, source, spell);
-    return known->second;
+    if (!is_new) return known->second;
+    pattern_bytes_ += source.size();
+    require(pattern_bytes_ <= max_pattern_bytes, "the patterns have more than {} bytes in all",
+            max_pattern_bytes);
+    return known->second = pattern_reader::read(rules_, source, spell);
   }
 
   rule_id number(const json& schema, const std::string& path, bool whole) {
@@ -204,10 +208,10 @@ class schema_reader {
 
   /// Empty for one that is unknown.
   static std::string pattern_of_format(std::string_view name) {
-    const std::string date =
+    std::string date =
         R"([1-9]\d{3}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)|)"
         R"(([1-9]\d(0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00)-02-29)";
-    const std::string time = R"(([01]\d|2[0-3])(:[0-5]\d){2}(\.\d{1,6})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d))";
+    std::string time = R"(([01]\d|2[0-3])(:[0-5]\d){2}(\.\d{1,6})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d))";
     const std::string octet = R"((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d))";
     if (name == "date") return date;
     if (name == "time") return time;
@@ -304,10 +308,11 @@ class schema_reader {
     rule_id some = grammar::nothing;  // One or more of the fields from here on.
     rule_id after = grammar::empty;   // What may follow the field before them.
     bool may_end = true;
-    for (auto field = fields.rbegin(); field != fields.rend(); ++field) {
-      const rule_id starting_here = rules_.sequence({field->first, after});
-      some = field->second ? starting_here : rules_.choice({starting_here, some});
-      may_end = may_end && !field->second;
+    std::ranges::reverse(fields);
+    for (const auto& [field, is_required] : fields) {
+      const rule_id starting_here = rules_.sequence({field, after});
+      some = is_required ? starting_here : rules_.choice({starting_here, some});
+      may_end = may_end && !is_required;
       after = rules_.sequence({comma_, some});
       if (may_end) after = rules_.optional(after);
     }
@@ -321,6 +326,7 @@ class schema_reader {
   std::map<std::pair<std::pair<double, double>, bool>, rule_id> ranges_;
   std::vector<target> pending_;
   int visits_ = 0;
+  std::size_t pattern_bytes_ = 0;
   rule_id anything_ = rules_.declare();
   rule_id quote_ = rules_.literal("\"");
   rule_id character_ = spell_json(rules_, complement({}));

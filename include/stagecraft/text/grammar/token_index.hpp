@@ -47,6 +47,8 @@ class token_trie {
     leave_to(0);
   }
 
+  [[nodiscard]] int longest() const { return static_cast<int>(longest_); }
+
   /// Calls `found(token, state)` for each token that leaves the automaton alive.
   void walk(automaton& machine, state_id from, const auto& found) const {
     std::vector<state_id> states(longest_ + 1, from);
