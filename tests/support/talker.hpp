@@ -42,7 +42,7 @@ class talker {
   }
 
   /// From now on the assistant's turn is `reply`. No request may be under way.
-  void says(const std::string& reply) {
+  void says(const std::string& reply) const {
     std::vector<token_id> ids = llm.encode("assistant\n");
     for (const token_id id : llm.encode(reply)) ids.push_back(id);
     script->script = [ids](std::span<const token_id> text) {

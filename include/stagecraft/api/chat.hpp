@@ -33,11 +33,12 @@ class chat_setup {
   const reply_settings defaults;
 
   static const chat_setup& of(const language_model& llm) {
-    model_origin& origin = *llm.origin_;
-    require(!origin.folder.empty(), "this model was not loaded from a folder, so it has no chat template");
-    const std::scoped_lock lock(origin.mutex);
-    if (!origin.chat) origin.chat = std::make_shared<chat_setup>(origin.folder);
-    return *origin.chat;
+    llm.require_text();
+    model_text& text = *llm.text_;
+    require(!text.folder.empty(), "this model was not loaded from a folder, so it has no chat template");
+    const std::scoped_lock lock(text.mutex);
+    if (!text.chat) text.chat = std::make_shared<chat_setup>(text.folder);
+    return *text.chat;
   }
 
   static generation reply(language_model& llm, const nlohmann::ordered_json& messages,

@@ -35,11 +35,15 @@ namespace detail {
 
 class chat_setup;
 
-/// Where a model came from, and what its first chat read there.
-struct model_origin {
-  std::filesystem::path folder;
+/// What a model needs for text.
+struct model_text {
+  model_text(tokenizer&& own, const std::filesystem::path& source)
+      : vocabulary(std::move(own)), folder(source.empty() ? source : std::filesystem::absolute(source)) {}
+
+  const tokenizer vocabulary;
+  const std::filesystem::path folder;
   std::mutex mutex;
-  std::shared_ptr<const chat_setup> chat;
+  std::shared_ptr<const chat_setup> chat;  ///< Read at the first chat.
 };
 
 class decoded_transcript final : public transcript {
@@ -73,17 +77,16 @@ class language_model : public engine {
   language_model(std::unique_ptr<model> source, std::optional<tokenizer> vocabulary,
                  std::vector<token_id> end_tokens, const engine_options& options = {},
                  const std::filesystem::path& folder = {})
-      : language_model(std::move(source), std::move(end_tokens), options,
-                       vocabulary ? std::make_shared<tokenizer>(*std::move(vocabulary)) : nullptr) {
-    if (!folder.empty()) origin_->folder = std::filesystem::absolute(folder);
-  }
+      : language_model(
+            std::move(source), std::move(end_tokens), options,
+            vocabulary ? std::make_shared<detail::model_text>(std::move(*vocabulary), folder) : nullptr) {}
 
   using engine::generate;
   using engine::submit;
 
   [[nodiscard]] const tokenizer& vocabulary() const {
     require_text();
-    return *tokenizer_;
+    return text_->vocabulary;
   }
 
   [[nodiscard]] std::vector<token_id> encode(std::string_view text) const {
@@ -141,19 +144,17 @@ class language_model : public engine {
   friend class detail::chat_setup;
 
   language_model(std::unique_ptr<model> source, std::vector<token_id> end_tokens,
-                 const engine_options& options, const std::shared_ptr<const tokenizer>& vocabulary)
-      : engine(std::move(source), std::move(end_tokens), options, transcripts_of(vocabulary)),
-        tokenizer_(vocabulary.get()) {}
+                 const engine_options& options, const std::shared_ptr<detail::model_text>& text)
+      : engine(std::move(source), std::move(end_tokens), options, transcripts_of(text)), text_(text.get()) {}
 
-  static transcript_maker transcripts_of(const std::shared_ptr<const tokenizer>& vocabulary) {
-    if (!vocabulary) return {};
-    return [vocabulary](const generate_options& options) {
-      return std::make_unique<detail::decoded_transcript>(*vocabulary, options);
+  static transcript_maker transcripts_of(const std::shared_ptr<detail::model_text>& text) {
+    if (!text) return {};
+    return [text](const generate_options& options) {
+      return std::make_unique<detail::decoded_transcript>(text->vocabulary, options);
     };
   }
 
-  const tokenizer* tokenizer_;  ///< The engine owns it, since callbacks may use it until the engine has gone.
-  std::unique_ptr<detail::model_origin> origin_ = std::make_unique<detail::model_origin>();
+  detail::model_text* text_;  ///< The engine owns it, since callbacks may use it until the engine has gone.
 };
 
 }  // namespace stagecraft

@@ -38,12 +38,12 @@ struct reply_settings {
     set(defaults.top_k, top_k);
     set(defaults.top_p, top_p);
     set(defaults.min_p, min_p);
-    set(defaults.seed, seed);
     set(defaults.ignore_eos, ignore_eos);
     set(defaults.stop, stop);
     set(defaults.repetition_penalty, repetition_penalty);
     set(defaults.frequency_penalty, frequency_penalty);
     set(defaults.presence_penalty, presence_penalty);
+    if (seed) defaults.seed = seed;
     if (on_text) defaults.on_text = on_text;
     if (!id.empty()) defaults.id = id;
     if (format) defaults.format = format;
