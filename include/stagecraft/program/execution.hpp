@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <condition_variable>
 #include <cstddef>
+#include <cstdint>
 #include <deque>
 #include <exception>
 #include <functional>
@@ -79,10 +80,12 @@ class execution : public std::enable_shared_from_this<execution> {
   std::unique_lock<std::mutex> wait_until(const std::function<bool()>& ready) {
     std::unique_lock lock(mutex_);
     while (!ready()) {
+      // Any change may have given the back end work that nobody else will help with.
+      const std::uint64_t seen = changes_;
       lock.unlock();
       const bool helped = backend_.help();
       lock.lock();
-      if (!helped) changed_.wait(lock, ready);
+      if (!helped) changed_.wait(lock, [&] { return changes_ != seen; });
     }
     return lock;
   }
@@ -112,6 +115,7 @@ class execution : public std::enable_shared_from_this<execution> {
       end(next, ready);
     }
     --unfinished_;
+    ++changes_;
     changed_.notify_all();
   }
 
@@ -161,6 +165,7 @@ class execution : public std::enable_shared_from_this<execution> {
   std::condition_variable changed_;
   std::deque<slot> slots_;  ///< By id. Growing moves none.
   int unfinished_ = 0;
+  std::uint64_t changes_ = 0;
 };
 
 }  // namespace detail
