@@ -18,17 +18,17 @@ namespace cli {
 class interrupt_watch {
  public:
   interrupt_watch() {
-    seen_ = 0;
-    previous_ = std::signal(SIGINT, [](int) { seen_ = 1; });
+    is_interrupted = 0;
+    previous_ = std::signal(SIGINT, [](int) { is_interrupted = 1; });
   }
   interrupt_watch(const interrupt_watch&) = delete;
   interrupt_watch& operator=(const interrupt_watch&) = delete;
   ~interrupt_watch() { std::signal(SIGINT, previous_); }
 
-  [[nodiscard]] static bool seen() { return seen_ != 0; }
+  [[nodiscard]] static bool seen() { return is_interrupted != 0; }
 
  private:
-  static inline volatile std::sig_atomic_t seen_ = 0;
+  static inline volatile std::sig_atomic_t is_interrupted = 0;
   void (*previous_)(int);
 };
 

@@ -231,6 +231,8 @@ TEST_F(Server, BadRequestsAreRefusedByNameWhileAnotherStreams) {
       {R"("response_format": {"type": "regex", "regex": "((a?){9999}){9999}"})", "the format is too"}};
   for (const auto& [members, message] : cases) expect_error(post(chats, chat_with(members)), 400, message);
   EXPECT_EQ(post(chats, chat_with(cases[1].first)).json()["error"]["param"], "logit_bias");
+  const json echoed{{"prompt", std::string(1000, '#')}, {"echo", true}, {"logprobs", 20}, {"n", 256}};
+  expect_error(post(completions, echoed.dump()), 400, "echo asks for more");
   expect_error(post(completions, "[]"), 400, "must be an object");
   expect_error(post(completions, "{}"), 400, "prompt is missing");
   expect_error(post(completions, R"({"prompt": [305]})"), 400, "prompt");
@@ -249,6 +251,14 @@ TEST_F(Server, BadRequestsAreRefusedByNameWhileAnotherStreams) {
   is_held = false;
   EXPECT_EQ(other.receive().events().back(), "[DONE]");
   EXPECT_EQ(post(chats, chat_with(R"("max_tokens": 1)")).status, 200);
+}
+
+TEST_F(Server, ATemplatesRefusalReachesTheClientWithoutItsPath) {
+  start();
+  write_file(rig->folder / "chat_template.jinja", "{{ raise_exception('and/or') }}");
+  const http_response response = post(chats, chat_with(R"("n": 1)"));
+  expect_error(response, 400, "messages: chat_template.jinja: ");
+  EXPECT_THAT(response.body, HasSubstr("and/or"));
 }
 
 TEST_F(Server, ARequestWhoseClientLeavesIsAborted) {

@@ -5,8 +5,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <optional>
 #include <span>
 #include <string>
+#include <string_view>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -22,7 +25,9 @@ class call_reader {
  public:
   static constexpr int max_choices = 256;  ///< Prompts times `n`.
   static constexpr int max_top_logprobs = 20;
+  static constexpr std::size_t max_messages = 4096;
   static constexpr std::size_t max_tools = 128;
+  static constexpr std::size_t max_echoed_scores = 1 << 21;
 
   call_reader(const stagecraft::language_model& llm, format_store& formats, fields& body)
       : llm_(llm), formats_(formats), body_(body) {}
@@ -46,6 +51,7 @@ class call_reader {
     const std::span prompts = is_batch ? std::span<const json>(body_.list("prompt")) : std::span(&given, 1);
     body_.expect(prompts.size() * call_.options.n <= max_choices, "prompt",
                  fmt::format("and n ask for more than {} choices", max_choices));
+    std::size_t scores = 0;
     for (const json& prompt : prompts) {
       body_.expect(prompt.is_string() || prompt.is_array(), "prompt",
                    "must be text, token ids, or an array of either");
@@ -54,6 +60,9 @@ class call_reader {
       if (echoes)
         call_.echoes.push_back(prompt.is_string() ? prompt.get<std::string>()
                                                   : llm_.vocabulary().decode(call_.prompts.back(), false));
+      scores += call_.prompts.back().size() * call_.options.n * (call_.options.logprobs.value_or(-1) + 1);
+      body_.expect(!echoes || scores <= max_echoed_scores, "echo",
+                   fmt::format("asks for more than {} log-probabilities", max_echoed_scores));
     }
     return std::move(call_);
   }
@@ -61,7 +70,7 @@ class call_reader {
   api_call chat() && {
     call_.is_chat = true;
     call_.options.max_tokens = llm_.info().max_context;
-    call_.options = sampling_defaults_of(llm_).over(call_.options);
+    call_.options = hiding_folders([&] { return sampling_defaults_of(llm_); }).over(call_.options);
     read_settings();
     set(call_.options.max_tokens, body_.number("max_completion_tokens", 1));
     const std::optional<int> listed = body_.number("top_logprobs", 0, max_top_logprobs);
@@ -71,11 +80,13 @@ class call_reader {
     stagecraft::chat_options layout{.tools = read_tools()};
     if (const json* variables = body_.find("chat_template_kwargs")) layout.variables = *variables;
     json messages = json::array();
-    for (const json& message : body_.list("messages"))
+    for (const json& message : body_.list("messages", max_messages))
       messages.push_back(message_of({message, fmt::format("messages[{}]", messages.size())}));
     body_.refuse_unread();
 
-    add_prompt("messages", body_.blaming("messages", [&] { return chat_prompt(llm_, messages, layout); }));
+    add_prompt("messages", body_.blaming("messages", [&] {
+      return hiding_folders([&] { return chat_prompt(llm_, messages, layout); });
+    }));
     const std::span prompt = call_.prompts[0];
     const std::string end =
         llm_.vocabulary().decode(prompt.last(std::min<std::size_t>(prompt.size(), 8)), false);
@@ -88,6 +99,17 @@ class call_reader {
   using limits = stagecraft::request_limits;
 
   static void set(auto& option, const auto& given) { option = given.value_or(option); }
+
+  /// An error about one of the model's files starts with its path, which is no business of a client's.
+  template <class Work>
+  static std::invoke_result_t<Work> hiding_folders(const Work& work) {
+    try {
+      return work();
+    } catch (const stagecraft::error& problem) {
+      const std::string_view text = problem.what();
+      stagecraft::fail("{}", text.substr(text.starts_with('/') ? text.rfind('/', text.find(": ")) + 1 : 0));
+    }
+  }
 
   void read_settings() {
     for (const char* key : {"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"})

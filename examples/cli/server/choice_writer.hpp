@@ -45,7 +45,7 @@ class choice_writer {
  private:
   /// Part of a character is spelled as OpenAI spells it.
   [[nodiscard]] std::string spelling(stagecraft::token_id token) const {
-    const std::string bytes = vocabulary_->bytes_of(token, false);
+    std::string bytes = vocabulary_->bytes_of(token, false);
     if (vocabulary_->decode_continuation({&token, 1}, false) == bytes) return bytes;
     std::string escaped = "bytes:";
     for (const unsigned char byte : bytes) escaped += fmt::format("\\x{:02x}", byte);

@@ -2,9 +2,12 @@
 #include <utility>  // Asio 1.74 uses std::exchange without it.
 // clang-format on
 
+#define BOOST_ASIO_NO_DEPRECATED  // Its calls then give an error code once, and not as their result too.
+
 #include "http.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/post.hpp>
@@ -28,7 +31,7 @@ namespace http = boost::beast::http;
 using asio::ip::tcp;
 using boost::system::error_code;
 
-/// Only the thread that runs `io` touches it, or a connection.
+/// Its changing members, like a connection's, belong to the thread that runs `io`.
 struct http_server::listener {
   static constexpr int worker_threads = 4;
 
@@ -47,6 +50,7 @@ struct http_server::listener {
   asio::thread_pool workers{worker_threads};
   std::set<std::shared_ptr<connection>> connections;
   std::size_t upload_bytes = 0;
+  int starting = 0;  ///< Requests that the workers have, or will. Their clients may have gone.
   int port = 0;
   bool is_draining = false;
 
@@ -70,7 +74,7 @@ class http_server::connection : public std::enable_shared_from_this<connection> 
   [[nodiscard]] bool is_idle() const { return phase_ == phase::header || phase_ == phase::lingering; }
 
   void close() {
-    if (std::exchange(phase_, phase::closed) == phase::closed) return;
+    if (phase_.exchange(phase::closed) == phase::closed) return;
     reply_.reset();
     if (!is_with_worker_) release_upload();
     error_code ignored;
@@ -158,29 +162,37 @@ class http_server::connection : public std::enable_shared_from_this<connection> 
   }
 
   void hand_over() {
+    if (owner_.starting >= owner_.options.max_connections) return refuse(503, "the server is too far behind");
+    ++owner_.starting;
     phase_ = phase::replying;
     timer_.cancel();
     keeps_alive_ = is_chunked_ && parser_->keep_alive();
     request_.body = std::move(parser_->get().body());
     is_with_worker_ = true;
-    const auto io = owner_.io.get_executor();
-    asio::post(owner_.workers, [self = shared_from_this(), io, busy = asio::make_work_guard(io)]() mutable {
-      std::shared_ptr<http_reply> reply;
-      try {
-        reply =
-            self->owner_.service.start(std::exchange(self->request_, {}), [io, weak = std::weak_ptr(self)] {
-              asio::post(io, [weak] {
-                if (const auto alive = weak.lock()) alive->pump();
-              });
-            });
-      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): `adopt` answers for it
-      }
-      asio::post(io, [self = std::move(self), reply = std::move(reply)] { self->adopt(reply); });
-    });
+    asio::post(owner_.workers,
+               [self = shared_from_this(), busy = asio::make_work_guard(owner_.io)]() mutable {
+                 std::shared_ptr<http_reply> reply = self->start_reply();
+                 asio::post(busy.get_executor(),
+                            [self = std::move(self), reply = std::move(reply)] { self->adopt(reply); });
+               });
+  }
+
+  /// On a worker. Null if the client has gone, or the service fails.
+  std::shared_ptr<http_reply> start_reply() try {
+    if (phase_ == phase::closed) return nullptr;
+    return owner_.service.start(std::exchange(request_, {}),
+                                [io = owner_.io.get_executor(), weak = weak_from_this()] {
+                                  asio::post(io, [weak] {
+                                    if (const auto alive = weak.lock()) alive->pump();
+                                  });
+                                });
+  } catch (const std::exception&) {
+    return nullptr;
   }
 
   void adopt(std::shared_ptr<http_reply> reply) {
     is_with_worker_ = false;
+    --owner_.starting;
     release_upload();
     if (phase_ == phase::closed) return;
     if (!reply) return refuse(500, "the server could not start the request");
@@ -263,7 +275,7 @@ class http_server::connection : public std::enable_shared_from_this<connection> 
   listener& owner_;
   tcp::socket socket_;
   asio::steady_timer timer_;
-  phase phase_ = phase::header;
+  std::atomic<phase> phase_ = phase::header;  ///< A worker reads it.
   boost::beast::flat_buffer input_;
   std::optional<http::request_parser<http::string_body>> parser_;
   http_request request_;
