@@ -19,6 +19,12 @@ def template() -> Iterator[bytes]:
         yield file.read_bytes()
 
 
+def formats() -> Iterator[bytes]:
+    for case in json.loads((TESTS / "text/fixtures/schemas.json").read_text())["cases"]:
+        yield json.dumps(case["schema"]).encode()
+    yield rb"^(?:[^a-f\d]|\x41+?|(?<n>\u00e9.){2,5})*\s$"
+
+
 def safetensors() -> Iterator[bytes]:
     for dtype, size in (("F32", 24), ("BF16", 12), ("F4", 3), ("NEW", 1)):
         entries = {
@@ -38,8 +44,8 @@ def pickle() -> Iterator[bytes]:
 def main() -> None:
     folder = Path(sys.argv[2])
     folder.mkdir(parents=True, exist_ok=True)
-    source = {"template": template, "safetensors": safetensors, "pickle": pickle}[sys.argv[1]]
-    for number, seed in enumerate(source()):
+    sources = {"template": template, "safetensors": safetensors, "pickle": pickle, "format": formats}
+    for number, seed in enumerate(sources[sys.argv[1]]()):
         (folder / f"seed-{number}").write_bytes(seed)
 
 
