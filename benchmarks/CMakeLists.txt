@@ -1,8 +1,12 @@
 add_executable(benchmark_tokenizer tokenizer.cpp)
 target_link_libraries(benchmark_tokenizer PRIVATE stagecraft::text stagecraft_warnings)
 
+add_executable(benchmark_applications EXCLUDE_FROM_ALL applications.cpp)
+target_include_directories(benchmark_applications PRIVATE ../tests)
+target_link_libraries(benchmark_applications PRIVATE stagecraft_catalogue stagecraft_server stagecraft_warnings)
+
 add_custom_target(benchmarks)
-add_dependencies(benchmarks stagecraft_cli benchmark_tokenizer)
+add_dependencies(benchmarks stagecraft_cli benchmark_tokenizer benchmark_applications)
 
 if(STAGECRAFT_CUDA)
   foreach(name attention sampling)
