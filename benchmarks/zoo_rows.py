@@ -35,7 +35,11 @@ def zoo_rows(wanted: str, bytes_per_second: float) -> Iterator[str]:
     for shape, target in TARGETS.items():
         if wanted not in (name := f"zoo {shape}"):
             continue
-        limit_ms = 2e3 * streamed_elements(stagecraft("inspect", shape)) / bytes_per_second
+        outline = stagecraft("inspect", shape)
+        if outline["memory"]["host_bytes"] > 0:
+            yield f"{name:<22} has operations with no GPU kernel"
+            continue
+        limit_ms = 2e3 * streamed_elements(outline) / bytes_per_second
         try:
             report = stagecraft("bench", shape, "--backend", "cuda", "--max-tokens", "64", "--runs", "3")
         except subprocess.CalledProcessError:

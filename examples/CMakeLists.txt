@@ -18,6 +18,7 @@ if(STAGECRAFT_TESTS)
   add_executable(example_operation_list operation_list.cpp)
   target_link_libraries(example_operation_list PRIVATE stagecraft::core stagecraft_warnings)
   add_executable(example_own_model own_model.cpp)
+  target_compile_options(example_own_model PRIVATE -O0)
   target_link_libraries(example_own_model PRIVATE stagecraft::stagecraft stagecraft_warnings)
 
   if(STAGECRAFT_CUDA)

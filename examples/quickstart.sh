@@ -11,6 +11,9 @@ options=(-DSTAGECRAFT_TESTS=OFF)
 if [[ $(nvidia-smi --list-gpus 2>/dev/null) != GPU* ]]; then
   echo "Found no NVIDIA GPU; building for the CPU only." >&2
   options+=(-DSTAGECRAFT_CUDA=OFF)
+else
+  echo "Building only the llama and gpt2 families, to save minutes; tests/run.sh builds them all." >&2
+  options+=("-DSTAGECRAFT_FAMILIES=llama;gpt2")
 fi
 build stagecraft_cli "${options[@]}"
 

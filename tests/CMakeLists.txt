@@ -56,6 +56,9 @@ endfunction()
 set_source_files_properties(api/chat_test.cpp program/program_test.cpp server/server_test.cpp text/format_test.cpp
   PROPERTIES COMPILE_OPTIONS -O0)
 
+set_source_files_properties(extending/edits_test.cpp extending/families_test.cpp extending/registrar_test.cpp
+  PROPERTIES COMPILE_OPTIONS -O0)
+
 file(GLOB entries CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *)
 foreach(entry IN LISTS entries)
   if(IS_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}/${entry}")

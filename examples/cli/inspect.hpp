@@ -83,7 +83,8 @@ inline json describe(const stagecraft::model_outline& outline) {
             {"other_bytes", info.memory.other_bytes},
             {"cache_bytes", info.memory.cache_bytes},
             {"cache_tokens", info.limits.pages * info.limits.page_tokens},
-            {"total_bytes", info.memory.total()}}}};
+            {"total_bytes", info.memory.total()},
+            {"host_bytes", outline.on_host.total()}}}};
 }
 
 inline std::string as_text(const json& report) {

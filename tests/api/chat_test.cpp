@@ -60,6 +60,16 @@ TEST(Chat, SamplesOnlyIfTheModelSaysSoAndNamesABadDefault) {
   EXPECT_THAT([&] { reply_options(broken.llm); }, fails_with("no chat template"));
 }
 
+TEST(Chat, ADefaultLimitDoesNotTurnOnScalingForLongTexts) {
+  model_info info;
+  EXPECT_EQ(default_reply_tokens(info, 30, 100000), 100000);
+  info.special_length = 4097;
+  // The last token drawn never passes through the model, so 4096 do.
+  EXPECT_EQ(default_reply_tokens(info, 30, 100000), 4067);
+  EXPECT_EQ(default_reply_tokens(info, 30, 2048), 2048);
+  EXPECT_EQ(default_reply_tokens(info, 4000, 2048), 2048);
+}
+
 TEST(Conversation, KeepsItsTurnsAndTheirCache) {
   talker rig;
   rig.says("Good.");

@@ -60,10 +60,14 @@ lines gemma_layer(const std::string& attention) {
           "add: map"};
 }
 lines expert_layer(const std::string& attention) {
-  return {"rms_norm+linear: linear", attention + ": decode_attention",
-          "linear+add: linear",      "rms_norm: norm",
-          "linear: linear",          "route: route",
-          "experts: experts",        "add: map"};
+  return {"rms_norm+linear: linear",
+          attention + ": decode_attention",
+          "linear+add: linear",
+          "rms_norm: norm",
+          "linear: linear",
+          "route: to_host route from_host",
+          "experts: to_host to_host experts from_host",
+          "add: map"};
 }
 
 TEST(Inspect, EachFamilysDecodeLayersHaveTheseKernels) {
@@ -166,6 +170,28 @@ TEST(Inspect, WhatChangesTheResultChangesTheDescription) {
         << change;
 }
 
+TEST(Inspect, SettingsThatChangeNothingAreTaken) {
+  const auto understood = [](const std::string& fixture, const std::string& changes) {
+    return outline_of(config_of(fixture, changes)).settings;
+  };
+  EXPECT_EQ(
+      understood("phi3", R"({"sliding_window": null, "layer_types": ["full_attention", "full_attention"]})"),
+      understood("phi3", R"({"sliding_window": null})"));
+  EXPECT_EQ(understood("mpt", R"({"attn_config": {"clip_qkv": 0}})"),
+            understood("mpt", R"({"attn_config": {"clip_qkv": null}})"));
+}
+
+TEST(Inspect, OnlyAlibiTakesAContextPastItsConfigs) {
+  const auto context_of = [](const std::string& fixture) {
+    return inspect(config::from_text(config_of(fixture).dump(), "config"), {.max_context = 9000})
+        .info.max_context;
+  };
+  for (const char* fixture : {"bloom", "falcon_rw", "mpt", "baichuan_13b"})
+    EXPECT_EQ(context_of(fixture), 9000);
+  for (const char* fixture : {"falcon_7b", "opt", "baichuan_7b"})
+    EXPECT_THAT([&] { context_of(fixture); }, fails_with("max_context"));
+}
+
 TEST(Inspect, SettingsThatAreWrongOrNotImplementedAreNamed) {
   const std::vector<std::tuple<std::string, std::string, std::string>> refusals{
       {"mpt", R"({"attn_config": {"qk_ln": true}})", "attn_config.qk_ln"},
@@ -182,6 +208,12 @@ TEST(Inspect, SettingsThatAreWrongOrNotImplementedAreNamed) {
       {"gptj", R"({"rotary_dim": 64})", "rotary_dim"},
       {"gptj", R"({"rotary_dim": 7})", "rotary_dim"},
       {"gpt_neox", R"({"rotary_pct": 2})", "rotary_pct"},
+      {"gpt_neox", R"({"rotary_pct": 0.1, "rope_parameters": null})", "rotary_pct"},
+      {"mpt", R"({"attn_config": {"alibi_bias_max": 1e-60}})", "alibi_bias_max"},
+      {"gemma2", R"({"final_logit_softcapping": 1e60})", "final_logit_softcapping"},
+      {"mixtral", R"({"num_hidden_layers": 1024, "num_local_experts": 4096})", "experts in all"},
+      {"phi3", R"({"sliding_window": 9, "layer_types": ["full_attention", "sliding_attention"]})",
+       "layer_types"},
       {"gemma2", R"({"use_bidirectional_attention": true})", "use_bidirectional_attention"},
       {"gemma2", R"({"attn_logit_softcapping": -1})", "attn_logit_softcapping"},
       {"gemma3_text", R"({"attn_logit_softcapping": 50})", "attn_logit_softcapping"},
@@ -252,7 +284,8 @@ TEST(Inspect, UnderstandsOrRefusesPublishedConfigs) {
     const model_outline found = outline(name);
     EXPECT_EQ(parameters_of(found), parameters.at(name));
     const int router_padding = name == "mixtral-8x7b" ? 32 * 8 * 4096 : 0;  // Eight rows are half a tile.
-    EXPECT_NEAR(static_cast<double>(found.info.memory.weight_bytes),
+    EXPECT_NEAR(static_cast<double>(found.info.memory.weight_bytes) +
+                    (static_cast<double>(found.on_host.weight_bytes) / 2),
                 2.0 * (parameters.at(name) + router_padding), 2e5);
   }
   for (const char* name :

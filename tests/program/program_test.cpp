@@ -244,6 +244,15 @@ TEST(ProgramsOnAModel, ABatchComputesItsPrefixOnceAndItsForksShareSteps) {
   EXPECT_LE(rig.llm.stats().steps, 3 + 16 + 2);
 }
 
+TEST(ProgramsOnAModel, ALargeBatchOfSelectsStaysWithinTheQueue) {
+  talker rig({.max_requests = 8192, .background = false});
+  model_backend backend(rig.llm);
+  const program classify(
+      {}, [](program_state& s) { s += "a" + select("label", std::vector<std::string>(100, "#")); });
+  for (const auto& result : classify.compile(backend).run_batch(std::vector<program_arguments>(90)))
+    EXPECT_EQ(result["label"], "#");
+}
+
 TEST(ProgramsOnAModel, RolesGiveTheIdsOfAChatAndArgumentsStayText) {
   talker rig;
   rig.says("Fine.");

@@ -13,7 +13,8 @@
 #include <string>
 #include <thread>
 
-#include "../../examples/cli/server/openai.hpp"
+#include "cli/server/json_screen.hpp"
+#include "cli/server/openai.hpp"
 #include "stagecraft/text/reply_parser.hpp"
 #include "support/http_client.hpp"
 #include "support/talker.hpp"
@@ -340,6 +341,41 @@ TEST_F(Server, TakesPipelinedAndChunkedRequestsAndSendsContinue) {
   client.send("POST /v1/completions HTTP/1.1\r\nExpect: 100-continue\r\nTransfer-Encoding: chunked\r\n\r\n");
   EXPECT_EQ(client.receive().status, 100);
   EXPECT_EQ(client.send("a\r\n{\"prompt\":\r\n4\r\n\"a\"}\r\n0\r\n\r\n").receive().status, 200);
+}
+
+TEST_F(Server, SmallChunkedBodiesReserveNoRoom) {
+  start();
+  std::list<http_client> clients;
+  for (int i = 0; i < 40; ++i)
+    clients.emplace_back(port).send("POST /v1/completions HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n");
+  EXPECT_EQ(get("/health").status, 200);
+  for (http_client& client : clients)
+    EXPECT_EQ(client.send("e\r\n{\"prompt\":\"a\"}\r\n0\r\n\r\n").receive().status, 200);
+}
+
+TEST_F(Server, CostlyScoresAndFormatsAreTheClientsFault) {
+  start();
+  expect_error(post(completions, R"({"prompt": "a", "n": 256, "logprobs": 20, "max_tokens": 400})"), 400,
+               "logprobs with n");
+  expect_error(
+      post(completions,
+           R"({"prompt": "a", "response_format": {"type": "regex", "regex": "#{5}((a?){9999}){9999}"}})"),
+      400, "the format is too");
+}
+
+TEST_F(Server, AToolsDataAndEmptyArgumentsStayAsTheyAre) {
+  start();
+  const json call =
+      choice(chats, R"({"tool_choice": "required", "tools": [{"type": "function", "function": {"name": "f",
+      "parameters": {"properties": {"x": {"const": {"$ref": "#/x"}}}, "required": ["x"]}}}],
+      "messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": ""}}]}]})");
+  EXPECT_EQ(call["message"]["tool_calls"][0]["function"]["arguments"], R"({"x":{"$ref":"#/x"}})");
+}
+
+TEST(JsonScreen, GivesWhatThePlainParserGives) {
+  for (const char* text :
+       {"3", R"({"b": [1, -2.5, {}, [], null], "a": {"c": "é"}, "b": {"d": true}})", "[[[]]]"})
+    EXPECT_EQ(cli::parse_screened(text).dump(), cli::json::parse(text).dump());
 }
 
 TEST_F(Server, AKeyGuardsAllButHealth) {

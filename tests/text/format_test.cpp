@@ -201,6 +201,23 @@ class Formats : public testing::Test {
   }
 };
 
+TEST(Patterns, ALimitOnWordsStaysCheap) {
+  automaton machine = of_pattern(R"((\S+\s?){1,100})").machine();
+  std::string text;
+  for (int word = 0; word < 100; ++word) text += "word ";
+  EXPECT_TRUE(accepts(machine, text));
+  EXPECT_FALSE(accepts(machine, text + "more"));
+  EXPECT_LT(machine.effort(), 50000);
+}
+
+TEST(Schemas, ANumbersFormatBoundsItOrIsRefused) {
+  automaton machine = of_schema(json::parse(R"({"type": "integer", "format": "int32"})")).machine();
+  EXPECT_TRUE(accepts(machine, "-2147483648"));
+  EXPECT_FALSE(accepts(machine, "2147483648"));
+  EXPECT_THAT([] { of_schema(json::parse(R"({"type": "integer", "format": "uint8"})")); },
+              fails_with("format", "uint8"));
+}
+
 TEST_F(Formats, EverySampleParsesUnlessItIsCut) {
   int whole = 0;
   for (const json& one : schema_fixture()["cases"]) {

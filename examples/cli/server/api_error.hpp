@@ -32,6 +32,8 @@ struct api_error : stagecraft::error {
       return {503, problem.what(), {}, "queue_full"};
     } catch (const stagecraft::engine_stopped& problem) {
       return {503, problem.what(), {}, "engine_stopped"};
+    } catch (const stagecraft::format_too_costly& problem) {
+      return {400, problem.what(), "response_format"};
     } catch (const stagecraft::error& problem) {
       return {status, problem.what()};
     } catch (const std::exception& problem) {

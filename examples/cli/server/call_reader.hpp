@@ -27,7 +27,7 @@ class call_reader {
   static constexpr int max_top_logprobs = 20;
   static constexpr std::size_t max_messages = 4096;
   static constexpr std::size_t max_tools = 128;
-  static constexpr std::size_t max_echoed_scores = 1 << 21;
+  static constexpr std::size_t max_scores = 1 << 21;  ///< Log-probabilities in one response.
 
   call_reader(const stagecraft::language_model& llm, format_store& formats, fields& body)
       : llm_(llm), formats_(formats), body_(body) {}
@@ -60,9 +60,12 @@ class call_reader {
       if (echoes)
         call_.echoes.push_back(prompt.is_string() ? prompt.get<std::string>()
                                                   : llm_.vocabulary().decode(call_.prompts.back(), false));
-      scores += call_.prompts.back().size() * call_.options.n * (call_.options.logprobs.value_or(-1) + 1);
-      body_.expect(!echoes || scores <= max_echoed_scores, "echo",
-                   fmt::format("asks for more than {} log-probabilities", max_echoed_scores));
+      const std::size_t length = call_.prompts.back().size();
+      scores += echoes ? length * scores_a_token() : 0;
+      body_.expect(scores <= max_scores, "echo",
+                   fmt::format("asks for more than {} log-probabilities", max_scores));
+      scores += most_new_tokens(length) * scores_a_token();
+      expect_few_scores(scores);
     }
     return std::move(call_);
   }
@@ -88,6 +91,12 @@ class call_reader {
       return hiding_folders([&] { return chat_prompt(llm_, messages, layout); });
     }));
     const std::span prompt = call_.prompts[0];
+    if (body_.find("max_tokens") == nullptr && body_.find("max_completion_tokens") == nullptr) {
+      const auto scorable = static_cast<int>(max_scores / std::max<std::size_t>(scores_a_token(), 1));
+      call_.options.max_tokens = stagecraft::default_reply_tokens(
+          llm_.info(), prompt.size(), std::min(call_.options.max_tokens, scorable));
+    }
+    expect_few_scores(most_new_tokens(prompt.size()) * scores_a_token());
     const std::string end =
         llm_.vocabulary().decode(prompt.last(std::min<std::size_t>(prompt.size(), 8)), false);
     call_.starts_reasoning =
@@ -99,6 +108,19 @@ class call_reader {
   using limits = stagecraft::request_limits;
 
   static void set(auto& option, const auto& given) { option = given.value_or(option); }
+
+  [[nodiscard]] std::size_t scores_a_token() const {
+    return static_cast<std::size_t>(call_.options.n) * (call_.options.logprobs.value_or(-1) + 1);
+  }
+
+  [[nodiscard]] std::size_t most_new_tokens(std::size_t prompt_tokens) const {
+    return std::min<std::size_t>(call_.options.max_tokens, llm_.info().max_context - prompt_tokens);
+  }
+
+  void expect_few_scores(std::size_t scores) const {
+    body_.expect(scores <= max_scores, "logprobs",
+                 fmt::format("with n and max_tokens asks for more than {} log-probabilities", max_scores));
+  }
 
   /// An error about one of the model's files starts with its path, which is no business of a client's.
   template <class Work>
@@ -236,7 +258,14 @@ class call_reader {
 
   static void move_references(json& schema, const std::string& root) {
     if (!schema.is_structured()) return;
-    for (json& inner : schema) move_references(inner, root);
+    for (auto inner = schema.begin(); inner != schema.end(); ++inner) {
+      const std::string key = schema.is_object() ? inner.key() : "";
+      if (key == "properties" || key == "$defs" || key == "definitions") {
+        for (json& named : *inner) move_references(named, root);
+      } else if (key != "const" && key != "enum") {
+        move_references(*inner, root);
+      }
+    }
     if (!schema.contains("$ref") || !schema["$ref"].is_string()) return;
     auto& reference = schema["$ref"].get_ref<std::string&>();
     if (reference.starts_with('#')) reference.replace(0, 1, root);
@@ -265,8 +294,9 @@ class call_reader {
     for (json call : given.list("tool_calls")) {
       fields function = fields(call, given.path_of("tool_calls")).section("function");
       function.text("name");
+      const std::string arguments = function.text("arguments");
       call["function"]["arguments"] =
-          function.blaming("arguments", [&] { return parse_screened(function.text("arguments")); });
+          function.blaming("arguments", [&] { return parse_screened(arguments.empty() ? "{}" : arguments); });
       message["tool_calls"].push_back(std::move(call));
     }
     return message;

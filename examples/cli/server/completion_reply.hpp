@@ -46,8 +46,8 @@ class completion_reply final : public http_reply {
       const http_output problem = api_error::from(state_->failure, 500).output();
       return has_begun_ ? http_output{event(problem.bytes)} : problem;
     }
-    const bool is_over = state_->finished == state_->call.prompts.size();
-    const std::map<std::size_t, stagecraft::update> unsent = std::exchange(state_->unsent, {});
+    const std::map<std::size_t, stagecraft::update> unsent = state_->take_some();
+    const bool is_over = state_->finished == state_->call.prompts.size() && state_->unsent.empty();
     lock.unlock();
     if (!state_->call.streams) return is_over ? std::optional(whole()) : std::nullopt;
 
@@ -111,6 +111,28 @@ class completion_reply final : public http_reply {
       notify();
     }
 
+    /// Log-probabilities are slow to write, and one thread writes for every connection. Choices take turns.
+    std::map<std::size_t, stagecraft::update> take_some() {
+      std::map<std::size_t, stagecraft::update> taken;
+      for (std::ptrdiff_t room = 64; room > 0 && !unsent.empty();) {
+        auto next = unsent.lower_bound(turn);
+        if (next == unsent.end()) next = unsent.begin();
+        turn = next->first + 1;
+        stagecraft::update& held = next->second;
+        const std::ptrdiff_t scores = std::ssize(held.logprobs);
+        if (scores <= room) {
+          taken.insert(unsent.extract(next));
+        } else {
+          const auto end = held.logprobs.begin() + room;
+          taken[next->first] = {
+              held.prompt, 0, std::exchange(held.text, {}), {}, {held.logprobs.begin(), end}};
+          held.logprobs.erase(held.logprobs.begin(), end);
+        }
+        room -= scores;
+      }
+      return taken;
+    }
+
     void notify() {
       if (wake && !std::exchange(is_woken, true)) wake();
     }
@@ -124,6 +146,7 @@ class completion_reply final : public http_reply {
     std::function<void()> wake;
     bool is_woken = false;
     std::map<std::size_t, stagecraft::update> unsent;
+    std::size_t turn = 0;
     std::size_t finished = 0;
     stagecraft::usage_counts usage;
     std::exception_ptr failure;

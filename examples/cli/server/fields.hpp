@@ -13,64 +13,9 @@
 #include <vector>
 
 #include "api_error.hpp"
+#include "json_screen.hpp"
 
 namespace cli {
-
-/// Reads a body without keeping it, and throws at what would be costly to keep.
-class json_screen final : public nlohmann::json_sax<json> {
- public:
-  static constexpr std::size_t max_depth = 48;
-  static constexpr int max_members = 2048;  ///< An ordered object finds each key by a scan.
-  static constexpr int max_values = 1 << 20;
-
-  bool null() override { return count(); }
-  bool boolean(bool /*value*/) override { return count(); }
-  bool number_integer(number_integer_t /*value*/) override { return count(); }
-  bool number_unsigned(number_unsigned_t /*value*/) override { return count(); }
-  bool number_float(number_float_t /*value*/, const string_t& /*text*/) override { return count(); }
-  bool string(string_t& /*value*/) override { return count(); }
-  bool binary(binary_t& /*value*/) override { return count(); }
-  bool start_object(std::size_t size) override { return start_array(size); }
-  bool end_object() override { return end_array(); }
-
-  bool start_array(std::size_t /*size*/) override {
-    members_.push_back(0);
-    stagecraft::require(members_.size() <= max_depth, "the JSON nests deeper than the limit of {} levels",
-                        max_depth);
-    return count();
-  }
-
-  bool end_array() override {
-    members_.pop_back();
-    return true;
-  }
-
-  bool key(string_t& /*name*/) override {
-    stagecraft::require(++members_.back() <= max_members, "a JSON object has more than {} members",
-                        max_members);
-    return true;
-  }
-
-  bool parse_error(std::size_t position, const std::string& /*token*/,
-                   const json::exception& /*problem*/) override {
-    stagecraft::fail("the JSON is malformed at byte {}", position);
-  }
-
- private:
-  bool count() {
-    stagecraft::require(++values_ <= max_values, "the JSON has more than {} values", max_values);
-    return true;
-  }
-
-  std::vector<int> members_;
-  int values_ = 0;
-};
-
-inline json parse_screened(std::string_view text) {
-  json_screen screen;
-  json::sax_parse(text, &screen);
-  return json::parse(text);
-}
 
 /// The members of a JSON object, which must outlive it. Null counts as absent, and errors name the member.
 class fields {

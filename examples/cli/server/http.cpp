@@ -130,6 +130,8 @@ class http_server::connection : public std::enable_shared_from_this<connection> 
         return refuse(problem == http::error::header_limit ? 431 : 400,
                       "the request is not valid HTTP: " + problem.message());
       if (phase_ == phase::header && parser_->is_header_done()) take_header();
+      // A chunked body's size shows only as it comes.
+      if (phase_ == phase::body && !reserve_upload(parser_->get().body().size())) return;
       if (phase_ == phase::body && parser_->is_done()) hand_over();
     }
   }
@@ -146,13 +148,7 @@ class http_server::connection : public std::enable_shared_from_this<connection> 
       keeps_alive_ = is_chunked_ && parser_->is_done() && parser_->keep_alive() && request_.method != "HEAD";
       return send(*output);
     }
-    const std::size_t most = owner_.options.max_body_bytes;
-    if (const std::size_t size = parser_->content_length().value_or(parser_->chunked() ? most : 0);
-        size > buffer_bytes) {
-      if (owner_.upload_bytes + size > largest_uploads_at_once * most)
-        return refuse(503, "the server has too many uploads");
-      owner_.upload_bytes += upload_bytes_ = size;
-    }
+    if (!reserve_upload(parser_->content_length().value_or(0))) return;
     if (boost::beast::iequals(header[http::field::expect], "100-continue")) {
       error_code ignored;  // A client that does not get it sends its body after a pause.
       socket_.write_some(asio::buffer(std::string_view("HTTP/1.1 100 Continue\r\n\r\n")), ignored);
@@ -198,6 +194,15 @@ class http_server::connection : public std::enable_shared_from_this<connection> 
     if (!reply) return refuse(500, "the server could not start the request");
     reply_ = std::move(reply);
     pump();
+  }
+
+  /// False if it has refused the request.
+  bool reserve_upload(std::size_t size) {
+    if (size <= std::max(buffer_bytes, upload_bytes_)) return true;
+    owner_.upload_bytes += size - std::exchange(upload_bytes_, size);
+    if (owner_.upload_bytes <= largest_uploads_at_once * owner_.options.max_body_bytes) return true;
+    refuse(503, "the server has too many uploads");
+    return false;
   }
 
   void release_upload() { owner_.upload_bytes -= std::exchange(upload_bytes_, 0); }

@@ -31,6 +31,14 @@ std::function<void(plan_builder&)> lowering_of(List list) {
   };
 }
 
+bool extrapolates([[maybe_unused]] const auto& settings) {
+  if constexpr (requires { settings.extrapolates; }) {
+    return settings.extrapolates;
+  } else {
+    return false;
+  }
+}
+
 template <class Family, class Backend>
 [[gnu::cold]] model_definition define(const auto& settings) {
   return {Family::model_type,
@@ -38,7 +46,8 @@ template <class Family, class Backend>
           settings.vocab_size,
           settings.max_position_embeddings,
           backend_facts::of<Backend>(),
-          lowering_of<Backend>(Family::operations(settings))};
+          lowering_of<Backend>(Family::operations(settings)),
+          extrapolates(settings)};
 }
 
 [[gnu::cold]] inline model_definition with_twin(definer own, definer twin, const config& file,
@@ -57,8 +66,15 @@ template <class Family, class Backend>
   const lowered_model lowered(definition, device, options, std::numeric_limits<std::size_t>::max());
   const plan& decode = lowered.plan_of({true, true});
   const plan& prefill = lowered.plan_of({false, false});
-  model_outline result{{}, stored,      lowered.info(), decode.stages, prefill.stages,
-                       {}, decode.keys, prefill.keys};
+  model_outline result{{},
+                       stored,
+                       lowered.info(),
+                       decode.stages,
+                       prefill.stages,
+                       {},
+                       lowered.has_twins() ? lowered.twin_memory().need() : memory_need{},
+                       decode.keys,
+                       prefill.keys};
   for (const resources* memory : std::array{&lowered.memory(), &lowered.twin_memory()}) {
     for (const auto& [request, view] : memory->weights_to_load()) result.weights.push_back(request);
   }

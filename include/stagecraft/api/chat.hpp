@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <mutex>
@@ -76,10 +78,20 @@ inline const reply_settings& sampling_defaults_of(const language_model& llm) {
   return detail::chat_setup::of(llm).defaults;
 }
 
-/// What `chat` asks of the engine: `settings`, over the model's defaults.
-inline generate_options reply_options(const language_model& llm, const reply_settings& settings = {}) {
-  return settings.over(
-      sampling_defaults_of(llm).over({.max_tokens = detail::chat_setup::default_max_tokens}));
+/// A limit of `wanted`, for a reply that was given none. Rotary scaling that depends on length goes by the
+/// limit, so this keeps a short chat short of it, unless that would leave the reply too little room.
+inline int default_reply_tokens(const model_info& info, std::size_t prompt_tokens, int wanted) {
+  constexpr int least_room = 512;
+  const std::int64_t room = info.special_length - static_cast<std::int64_t>(prompt_tokens);
+  return room >= least_room && room < wanted ? static_cast<int>(room) : wanted;
+}
+
+/// What `chat` asks of the engine for a prompt of some length: `settings`, over the model's defaults.
+inline generate_options reply_options(const language_model& llm, const reply_settings& settings = {},
+                                      std::size_t prompt_tokens = 0) {
+  return settings.over(sampling_defaults_of(llm).over(
+      {.max_tokens =
+           default_reply_tokens(llm.info(), prompt_tokens, detail::chat_setup::default_max_tokens)}));
 }
 
 /// The ids that `chat` continues. `messages` is an array, or one message.
@@ -92,7 +104,8 @@ inline std::vector<token_id> chat_prompt(const language_model& llm, const nlohma
 
 inline generation detail::chat_setup::reply(language_model& llm, const nlohmann::ordered_json& messages,
                                             const reply_settings& settings, const chat_options& options) {
-  return llm.generate(chat_prompt(llm, messages, options), reply_options(llm, settings));
+  const std::vector<token_id> prompt = chat_prompt(llm, messages, options);
+  return llm.generate(prompt, reply_options(llm, settings, prompt.size()));
 }
 
 }  // namespace stagecraft

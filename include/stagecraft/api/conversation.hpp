@@ -32,8 +32,8 @@ class conversation {
     require(!history_->is_replying, "the conversation's last reply has not ended");
     nlohmann::ordered_json messages = history_->messages;
     messages.push_back(message("user", text));
-    generate_options options = reply_options(*llm_, settings);
-    const std::vector<token_id> prompt = fit(messages, options.max_tokens);
+    const std::vector<token_id> prompt = fit(messages, reply_options(*llm_, settings).max_tokens);
+    generate_options options = reply_options(*llm_, settings, prompt.size());
     options.on_finish = [past = history_, messages](std::size_t, const generation& reply,
                                                     const std::exception_ptr& failure) {
       const std::scoped_lock finishing(past->mutex);

@@ -23,6 +23,7 @@ struct model_outline {
   std::vector<lowered_stage> decode;   ///< For up to 8 sequences with one new token each.
   std::vector<lowered_stage> prefill;  ///< For many tokens.
   std::vector<weight_request> weights;
+  memory_need on_host = {};  ///< Of the operations that run as their twins.
   std::vector<stored_key> decode_keys = {};
   std::vector<stored_key> prefill_keys = {};
 };

@@ -136,7 +136,8 @@ class lowered_model {
   }
 
   static batch_limits first_limits(const model_definition& definition, const load_options& options) {
-    require_between("max_context", options.max_context, 0, definition.max_positions);
+    require_between("max_context", options.max_context, 0,
+                    std::max(definition.max_positions, definition.extrapolates ? 1 << 21 : 0));
     require_between("cache_tokens", options.cache_tokens, 0, 1 << 30);
     require_between("max_sequences", options.max_sequences, 1, 4096);
     require_between("max_batch_tokens", options.max_batch_tokens, 1, 1 << 16);

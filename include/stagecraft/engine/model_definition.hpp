@@ -20,6 +20,7 @@ struct model_definition {
   int max_positions = 0;
   backend_facts backend;
   std::function<void(plan_builder&)> lower;
+  bool extrapolates = false;                    ///< Whether a user may ask for more than `max_positions`.
   std::function<model_definition()> twin = {};  ///< The same list for `native`, if the build has it.
 };
 

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "stagecraft/core/batch.hpp"
+#include "stagecraft/core/error.hpp"
 #include "stagecraft/kernels/common/logit_rules.hpp"
 
 /// What a request says, and what it gets. See docs/engine.md.
@@ -68,6 +69,11 @@ struct update {
   std::vector<token_id> token_ids = {};
   std::vector<scored_token> logprobs = {};
   std::optional<finish_reason> finish = {};
+};
+
+/// A format passed a limit of time or memory, at once or while a text followed it.
+struct format_too_costly : error {
+  using error::error;
 };
 
 /// One sample's place in an `output_format`. Only the thread that runs the steps calls it.

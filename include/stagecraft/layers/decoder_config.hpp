@@ -24,6 +24,7 @@ struct decoder_config {
   bool tie_word_embeddings = false;
   bool head_bias = false;
   bool unit_head_rows = false;  ///< Each row of the head is divided by its length.
+  bool extrapolates = false;    ///< Whether `max_context` may pass `max_position_embeddings`, as with ALiBi.
 
   /// Writes the config as understood into a JSON object, for `inspect`.
   void describe(auto& all) const {

@@ -25,7 +25,11 @@ struct expert_config : windowed_config {
                               max_experts)),
         num_experts_per_tok(read_size(file, "num_experts_per_tok", chosen, num_experts)),
         moe_intermediate_size(intermediate_size),
-        sparse_layers(num_hidden_layers, true) {}
+        sparse_layers(num_hidden_layers, true) {
+    if (num_experts * num_hidden_layers > max_experts_in_all)
+      file.reject("num_hidden_layers",
+                  fmt::format("few enough for at most {} experts in all", max_experts_in_all));
+  }
 
   void describe(auto& all) const {
     windowed_config::describe(all);

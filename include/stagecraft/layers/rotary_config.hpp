@@ -40,10 +40,12 @@ class rotary_config {
         read_positive(rope_, "rope_theta", read_positive(file, defaults.theta_key, defaults.theta));
     const double part =
         read_positive(rope_, "partial_rotary_factor", read_positive(file, defaults.part_key, defaults.part));
-    if (part > 1 || shape.head_size * part < 2) {
+    if (part > 1 || shape.head_size * part < 2 ||
+        (part < 1 && static_cast<int>(shape.head_size * part) % 2 != 0)) {
       const bool nested = rope_.has("partial_rotary_factor");
       (nested ? rope_ : file)
-          .reject(nested ? "partial_rotary_factor" : defaults.part_key, "a part of each head");
+          .reject(nested ? "partial_rotary_factor" : defaults.part_key,
+                  "a part of each head with an even size");
     }
     settings.width = static_cast<int>(shape.head_size * part);
     context = max_positions;

@@ -17,6 +17,7 @@ inline constexpr int max_head_size = 1024;
 inline constexpr int max_width = 1 << 20;
 inline constexpr int max_vocabulary = 1 << 21;
 inline constexpr int max_experts = 4096;
+inline constexpr int max_experts_in_all = 1 << 17;
 
 inline int read_size(const config& file, std::string_view key, int fallback, int limit) {
   const int size = file.size(key, fallback);
@@ -27,6 +28,7 @@ inline int read_size(const config& file, std::string_view key, int fallback, int
 inline double read_positive(const config& file, std::string_view key, std::optional<double> fallback = {}) {
   const double value = fallback ? file.get(key, *fallback) : file.get<double>(key);
   if (value <= 0) file.reject(key, "a number above 0");
+  if (value < 1e-30 || value > 1e30) file.reject(key, "a number from 1e-30 to 1e30");  // It must fit a float.
   return value;
 }
 

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "stagecraft/kernels/common/attention_variants.hpp"
 #include "stagecraft/layers/decoder_config.hpp"
 
 namespace stagecraft {
@@ -37,9 +38,9 @@ struct windowed_config : llama_config {
 
   /// For a family whose layers cannot differ.
   void read_one_window(const config& file, int size) {
-    require_unset(file, "layer_types");
-    sliding_layers.assign(num_hidden_layers, size > 0);
-    sliding_window = size;
+    read_windows(file, size, [](int /*layer*/) { return true; });
+    if (sliding_layers != std::vector<bool>(num_hidden_layers, size > 0))
+      file.reject("layer_types", "the same sliding_window in every layer");
   }
 
   /// Qwen's rule: with `use_sliding_window`, the layers from `max_window_layers` on have a window.
@@ -51,7 +52,7 @@ struct windowed_config : llama_config {
 
   /// For a layer with no window, one longer than any context.
   [[nodiscard]] int window_of(int layer) const {
-    return sliding_layers.at(layer) ? sliding_window : config::max_size;
+    return sliding_layers.at(layer) ? sliding_window : stagecraft::sliding_window::unlimited;
   }
 
   void describe(auto& all) const {

@@ -39,6 +39,7 @@ struct baichuan : llama_names {
     if (c.hidden_size != 4096 && !first_7b) {
       require_unset(file, "rope_scaling");
       c.alibi.bias_max = 8;
+      c.extrapolates = true;
     }
     c.unit_head_rows = c.vocab_size == 125696 || file.has("z_loss_weight");
     return c;

@@ -27,6 +27,7 @@ struct bloom {
     c.grouped_qkv = true;
     c.embedding_norm = true;
     c.alibi.bias_max = 8;
+    c.extrapolates = true;
     return c;
   }
 

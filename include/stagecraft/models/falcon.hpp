@@ -37,6 +37,7 @@ struct falcon {
     }
     if (file.get("alibi", false)) {
       c.alibi = {.bias_max = 8, .factor = 1 / std::sqrt(static_cast<float>(c.attention.head_size))};
+      c.extrapolates = true;
     } else {
       c.read_rotary(file);
       if (c.rope.width != c.attention.head_size) file.reject("partial_rotary_factor", "1 in this family");

@@ -42,8 +42,9 @@ struct mpt {
       attention.reject("attn_type", "multihead_attention, multiquery_attention or grouped_query_attention");
     }
     c.alibi.bias_max = static_cast<float>(read_positive(attention, "alibi_bias_max", 8));
+    c.extrapolates = true;
     c.attention_scale = read_unless_null(attention, "softmax_scale", 0);
-    c.clip_qkv = read_unless_null(attention, "clip_qkv", 0);
+    if (attention.get("clip_qkv", 0.0) != 0) c.clip_qkv = read_unless_null(attention, "clip_qkv", 0);
     return c;
   }
 

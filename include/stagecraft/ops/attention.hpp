@@ -32,11 +32,19 @@ class attention : public tensor_op<"attention", role::attention, Out, In> {
     return call;
   }
 
-  template <class Plan>
-  tensor emit(Plan& plan, const heads_call& heads) const {
+  tensor emit(auto& plan, const heads_call& heads) const {
+    // Layers with and without a window can then share a list, and those without keep the plain kernels.
+    if constexpr (std::is_same_v<Variant, sliding_window>) {
+      if (variant_.is_unlimited()) return launch(plan, heads, causal{});
+    }
+    return launch(plan, heads, variant_for(plan));
+  }
+
+ private:
+  template <class Plan, class Hooks>
+  tensor launch(Plan& plan, const heads_call& heads, const Hooks& hooks) const {
     const tensor output = plan.allocate(shape_.query_width(), row_kind::tokens, heads.input.type);
-    attention_call<decltype(variant_for(plan))> call{heads.input,       shape_, heads.cache, output,
-                                                     variant_for(plan), scale_};
+    attention_call<Hooks> call{heads.input, shape_, heads.cache, output, hooks, scale_};
     const bool on_gpu = plan.device().on_gpu;
     if (on_gpu) {
       call.partials = static_cast<float*>(
@@ -47,7 +55,7 @@ class attention : public tensor_op<"attention", role::attention, Out, In> {
     if constexpr (Plan::fuses) {
       // With one new token in each sequence, no query needs a key that another block appends.
       if (plan.device().fuse && (plan.kind().one_token_each || !on_gpu)) {
-        plan.launch(decode_attention_call<decltype(call.variant)>{call, heads.transform});
+        plan.launch(decode_attention_call<Hooks>{call, heads.transform});
         return output;
       }
     }
@@ -56,7 +64,6 @@ class attention : public tensor_op<"attention", role::attention, Out, In> {
     return output;
   }
 
- private:
   template <class Plan>
   auto variant_for(Plan& plan) const {
     if constexpr (std::is_invocable_v<const Variant&, Plan&>) {

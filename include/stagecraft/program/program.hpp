@@ -54,6 +54,7 @@ inline void cache_prefix(program_backend& backend, const std::vector<program_nod
 class compiled_program {
  public:
   static constexpr std::size_t most_runs_at_once = 1024;
+  static constexpr std::size_t most_requests_at_once = 8192;
 
   [[nodiscard]] const program_graph& graph() const { return graph_; }
 
@@ -67,8 +68,13 @@ class compiled_program {
     const auto runs = detail::plan_runs(*backend_, signature_, batch, defaults);
     if (runs.size() > 1) detail::cache_prefix(*backend_, prefix_);
     std::vector<program_result> results;
+    std::size_t requests = 1;
+    for (const program_node& node : graph_.nodes())
+      requests += node.kind == program_node::form::gen ? 1 : node.choices.size();
+    const std::size_t together =
+        std::clamp<std::size_t>(most_requests_at_once / requests, 1, most_runs_at_once);
     for (std::size_t i = 0; i < runs.size(); ++i) {
-      if (i >= most_runs_at_once) runs[i - most_runs_at_once]->wait();
+      if (i >= together) runs[i - together]->wait();
       for (const program_node& node : graph_.nodes()) runs[i]->add(node);
       results.emplace_back(runs[i], outline_);
     }

@@ -63,11 +63,14 @@ struct causal {};
 /// A query sees `size` keys, its own included.
 class sliding_window {
  public:
+  static constexpr int unlimited = 1 << 30;  ///< No context is longer.
+
   explicit sliding_window(int size) : size_(size) {
     require(size > 0, "sliding_window: the size is {}; it must be above 0", size);
   }
 
   [[nodiscard]] STAGECRAFT_HOST_DEVICE int first_key(int query) const { return query - size_ + 1; }
+  [[nodiscard]] bool is_unlimited() const { return size_ >= unlimited; }
 
  private:
   int size_;

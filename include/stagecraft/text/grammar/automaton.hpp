@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "stagecraft/engine/request.hpp"
 #include "stagecraft/text/grammar/grammar.hpp"
 
 namespace stagecraft::detail::grammars {
@@ -42,7 +43,7 @@ class automaton {
   [[nodiscard]] bool accepts(state_id state) const { return state != dead && sets_[state]->front() == done; }
   /// Whether the text is complete, and nothing can follow.
   [[nodiscard]] bool is_final(state_id state) const { return sets_[state]->size() == 1 && accepts(state); }
-  [[nodiscard]] std::size_t size_bytes() const { return set_bytes_ + (72 * frames_.size()); }
+  [[nodiscard]] std::size_t size_bytes() const { return set_bytes_ + (76 * frames_.size()); }
 
   /// Building throws once it has taken `max_effort` since this call.
   void renew_effort() { effort_limit_ = effort_ + max_effort; }
@@ -107,12 +108,45 @@ class automaton {
   stack_id push(rule_id top, int progress, stack_id below) {
     const auto [known, is_new] =
         stack_ids_.try_emplace({top, progress, below}, static_cast<int>(frames_.size()));
-    if (is_new) {
-      frames_.push_back(known->first);
-      visited_.push_back(0);
-      closures_.push_back(unknown);
+    const stack_id stack = known->second;
+    if (!is_new) return stack;
+    frames_.push_back(known->first);
+    visited_.push_back(0);
+    closures_.push_back(unknown);
+    kinds_.push_back(stack);
+    const rule& matched = source_->rules()[top];
+    const int needed = matched.kind == rule::form::repeat ? std::min(progress, matched.least) : progress;
+    if (needed != progress || kinds_[below] != below) {
+      const stack_id kind = push(top, needed, kinds_[below]);
+      kinds_[stack] = kind;
     }
-    return known->second;
+    return stack;
+  }
+
+  /// Of two stacks of one kind, whether `a` has used no more of any repeat, and so matches all that `b` does.
+  bool covers(stack_id a, stack_id b) {
+    for (; a != b; a = frames_[a].below, b = frames_[b].below) {
+      spend(1);
+      if (frames_[a].progress > frames_[b].progress) return false;
+    }
+    return true;
+  }
+
+  /// Without this, "(\S+\s?){1,50}" would keep a stack for every number of words that a text might be.
+  void drop_covered(std::vector<stack_id>& set) {
+    std::ranges::sort(set, {}, [&](stack_id stack) { return kinds_[stack]; });
+    std::vector<stack_id> kept;
+    std::ptrdiff_t first = 0;  // Of the current kind.
+    for (const stack_id stack : set) {
+      if (!kept.empty() && kinds_[kept.back()] != kinds_[stack]) first = std::ssize(kept);
+      if (std::any_of(kept.begin() + first, kept.end(), [&](stack_id other) { return covers(other, stack); }))
+        continue;
+      kept.erase(std::remove_if(kept.begin() + first, kept.end(),
+                                [&](stack_id other) { return covers(stack, other); }),
+                 kept.end());
+      kept.push_back(stack);
+    }
+    set = std::move(kept);
   }
 
   [[gnu::noinline]] state_id build_step(state_id from, unsigned char byte) {
@@ -130,10 +164,12 @@ class automaton {
 
   void spend(int effort) {
     effort_ += effort;
-    require(effort_ <= effort_limit_, "the format is too ambiguous: one token takes more than {} steps",
-            max_effort);
-    require(size_bytes() <= max_bytes, "the format is too complex: its states take more than {} bytes",
-            max_bytes);
+    if (effort_ > effort_limit_)
+      throw format_too_costly(
+          fmt::format("the format is too ambiguous: one token takes more than {} steps", max_effort));
+    if (size_bytes() > max_bytes)
+      throw format_too_costly(
+          fmt::format("the format is too complex: its states take more than {} bytes", max_bytes));
   }
 
   /// Unfolds stacks until each is done or has a range of bytes on top.
@@ -151,6 +187,7 @@ class automaton {
         unfold(frames_[stack], open);
       }
     }
+    drop_covered(set);
     std::ranges::sort(set);
     const auto [known, is_new] = state_ids_.try_emplace(std::move(set), static_cast<int>(sets_.size()));
     if (is_new) {
@@ -186,6 +223,7 @@ class automaton {
   std::vector<frame> frames_{{grammar::empty, 0, done}};
   std::vector<std::uint64_t> visited_{0};
   std::vector<state_id> closures_{unknown};  ///< Of each stack alone.
+  std::vector<stack_id> kinds_{done};  ///< Each stack without its repeats beyond those that are required.
   std::uint64_t visit_ = 0;
   std::unordered_map<frame, stack_id, frame_hash> stack_ids_;
   std::map<std::vector<stack_id>, state_id> state_ids_;

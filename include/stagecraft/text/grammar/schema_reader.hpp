@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
+#include <cstdint>
 #include <initializer_list>
 #include <limits>
 #include <map>
@@ -197,8 +198,17 @@ class schema_reader {
       const double given = sign * schema[key].get<double>();
       return exclusive ? std::nextafter(given, infinity) : given;
     };
-    const double least = std::max(bound("minimum", 1, false), bound("exclusiveMinimum", 1, true));
-    const double most = -std::max(bound("maximum", -1, false), bound("exclusiveMaximum", -1, true));
+    double least = std::max(bound("minimum", 1, false), bound("exclusiveMinimum", 1, true));
+    double most = -std::max(bound("maximum", -1, false), bound("exclusiveMaximum", -1, true));
+    if (const json* format = member(schema, path, "format", json::value_t::string)) {
+      const auto name = format->get<std::string>();
+      expect(is_among("int32 int64 float double", name) || types_of(schema, path).contains("string"), path,
+             "format", fmt::format("is \"{:.100}\", which is not supported", name));
+      if (name == "int32") {
+        least = std::max<double>(least, std::numeric_limits<std::int32_t>::min());
+        most = std::min<double>(most, std::numeric_limits<std::int32_t>::max());
+      }
+    }
     if (std::isinf(least) && std::isinf(most))
       return pattern(whole ? R"(0|-?[1-9]\d{0,17})" : R"(-?(0|[1-9]\d{0,17})(\.\d{1,17})?([eE][+-]?\d\d?)?)");
     const auto [known, is_new] = ranges_.try_emplace({{least, most}, whole});
