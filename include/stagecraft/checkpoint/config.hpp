@@ -55,7 +55,7 @@ class config {
 
   /// For the few keys whose null means "none", where absence means a default.
   [[nodiscard]] bool is_null(std::string_view key) const {
-    return object_ != nullptr && !has(key) && object_->find(std::string(key)) != object_->end();
+    return object_ != nullptr && !has(key) && object_->contains(std::string(key));
   }
 
   /// Whether the key holds anything but false or an empty list or object.
