@@ -130,7 +130,7 @@ class engine {
     }
     for (const int position : positions) require_between("a position", position, 0, std::ssize(ids) - 1);
     std::ranges::sort(positions);
-    positions.erase(std::ranges::unique(positions).begin(), positions.end());
+    positions.erase(std::unique(positions.begin(), positions.end()), positions.end());
     const auto result = std::make_shared<forward_result>();
     result->positions = std::move(positions);
     const std::uint64_t serial = loop_->next_serial();
