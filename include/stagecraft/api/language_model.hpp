@@ -37,11 +37,10 @@ class chat_setup;
 
 /// What a model needs for text.
 struct model_text {
-  model_text(tokenizer&& own, const std::filesystem::path& source)
-      : vocabulary(std::move(own)), folder(source.empty() ? source : std::filesystem::absolute(source)) {}
+  explicit model_text(tokenizer&& own) : vocabulary(std::move(own)) {}
 
   const tokenizer vocabulary;
-  const std::filesystem::path folder;
+  std::filesystem::path folder;
   std::mutex mutex;
   std::shared_ptr<const chat_setup> chat;  ///< Read at the first chat.
 };
@@ -77,9 +76,8 @@ class language_model : public engine {
   language_model(std::unique_ptr<model> source, std::optional<tokenizer> vocabulary,
                  std::vector<token_id> end_tokens, const engine_options& options = {},
                  const std::filesystem::path& folder = {})
-      : language_model(
-            std::move(source), std::move(end_tokens), options,
-            vocabulary ? std::make_shared<detail::model_text>(std::move(*vocabulary), folder) : nullptr) {}
+      : language_model(std::move(source), std::move(end_tokens), options,
+                       text_of(std::move(vocabulary), folder)) {}
 
   using engine::generate;
   using engine::submit;
@@ -146,6 +144,14 @@ class language_model : public engine {
   language_model(std::unique_ptr<model> source, std::vector<token_id> end_tokens,
                  const engine_options& options, const std::shared_ptr<detail::model_text>& text)
       : engine(std::move(source), std::move(end_tokens), options, transcripts_of(text)), text_(text.get()) {}
+
+  static std::shared_ptr<detail::model_text> text_of(std::optional<tokenizer> vocabulary,
+                                                     const std::filesystem::path& folder) {
+    if (!vocabulary) return nullptr;
+    auto text = std::make_shared<detail::model_text>(*std::move(vocabulary));
+    if (!folder.empty()) text->folder = std::filesystem::absolute(folder);
+    return text;
+  }
 
   static transcript_maker transcripts_of(const std::shared_ptr<detail::model_text>& text) {
     if (!text) return {};

@@ -174,9 +174,9 @@ class pattern_reader {
 
   char32_t hexadecimal(std::size_t digits) {
     unsigned code = 0;
-    expect(rest_.size() >= digits &&
-               std::from_chars(rest_.data(), rest_.data() + digits, code, 16).ptr == rest_.data() + digits,
-           "a malformed escape");
+    const std::string_view text = rest_.substr(0, digits);
+    const char* end = std::from_chars(text.data(), text.data() + text.size(), code, 16).ptr;
+    expect(text.size() == digits && end == text.data() + digits, "a malformed escape");
     rest_.remove_prefix(digits);
     return code;
   }
