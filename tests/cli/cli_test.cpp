@@ -95,7 +95,7 @@ TEST_F(Cli, InspectShowsKeysTwinsAndAGraph) {
 }
 
 TEST_F(Cli, CheckComparesWithTheTwinOrADump) {
-  EXPECT_THAT(run("check --backend cpu" + model).out, HasSubstr("keys are within 0.001"));
+  EXPECT_THAT(run("check --backend cpu --dtype float32" + model).out, HasSubstr("keys are within 0.001"));
   expect_failure("check --backend cpu --dtype bfloat16 --tolerance 1e-5" + model,
                  "embedding writes \"words\"");
   EXPECT_EQ(run("check --backend native --prompt 'the cat' --save keys" + model).status, 0);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <concepts>
 #include <cstddef>
 #include <string_view>
@@ -111,7 +110,7 @@ class custom : public tensor_op<Forms::name, detail::portable_role<Forms>(), Out
   auto join(const auto& tail, const tensor* input) const { return portable(forms_).join(tail, input); }
 
  private:
-  tensor launch(auto& plan, const std::array<tensor, 1 + sizeof...(MoreInputs)>& inputs) const {
+  tensor launch(auto& plan, const std::vector<tensor>& inputs) const {
     constexpr std::string_view op = Forms::name.view();
     const tensor& input = inputs.front();
     op_needs needs;
