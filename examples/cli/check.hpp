@@ -48,6 +48,7 @@ struct check_command {
       return report(check_against_twin(*std::move(llm).take_model(), *model.load().take_model(), ids));
     }
     std::vector<stagecraft::tap> taps;
+    taps.reserve(keys.size());
     for (const std::string& key : keys) taps.push_back({key});
     const std::vector<stagecraft::tapped_key> tapped = llm.forward(ids, taps).keys;
     if (!against.empty())

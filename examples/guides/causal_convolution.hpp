@@ -47,7 +47,8 @@ struct causal_convolution {
 template <class Forms>
 model_edit with_convolution(const std::vector<int>& layers) {
   return insert_ops(layers, [](int layer) {
-    const Forms forms{causal_convolution{weights()["conv"][layer]}};
+    const weights all;
+    const Forms forms{causal_convolution{all["conv"][layer]}};
     return block<in<"output">, out<"sum">>(custom<"output", "convolved", Forms>(forms),
                                            add<"output", "convolved", "sum">());
   });

@@ -36,7 +36,8 @@ model_edit make_edit(bool inserts, std::vector<int> layers, MakeBlock make_block
     using outputs = block_outputs<list>;
     static_assert(program<list>::facts.is_block && count(inputs{}) > 0 && count(outputs{}) == 1,
                   "stagecraft: an edit is a block with at least one input, and one output");
-    const auto lower_edit = [make_block](plan_builder& builder, int layer, std::span<const tensor> found) {
+    const auto lower_edit = [make_block = std::move(make_block)](plan_builder& builder, int layer,
+                                                                 std::span<const tensor> found) {
       Planner plan(builder);
       return lower<fusion_rules>(make_block(layer),
                                  name_tensors(inputs{}, found, std::make_index_sequence<count(inputs{})>{}),

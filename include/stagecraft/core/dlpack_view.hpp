@@ -33,9 +33,12 @@ inline dlpack_view to_dlpack(const tensor& values, int rows, DLDevice device = {
     std::array<std::int64_t, 2> shape;
     std::array<std::int64_t, 2> strides;
   };
-  auto* held = new description{{}, {rows, values.width}, {values.width, 1}};
-  held->managed.dl_tensor = {
-      values.data, device, 2, detail::dlpack_type(values.type), held->shape.data(), held->strides.data(), 0};
+  auto* held = new description{
+      {{values.data, device, 2, detail::dlpack_type(values.type), nullptr, nullptr, 0}, nullptr, nullptr},
+      {rows, values.width},
+      {values.width, 1}};
+  held->managed.dl_tensor.shape = held->shape.data();
+  held->managed.dl_tensor.strides = held->strides.data();
   held->managed.manager_ctx = held;
   held->managed.deleter = [](DLManagedTensor* self) { delete static_cast<description*>(self->manager_ctx); };
   return dlpack_view(&held->managed);

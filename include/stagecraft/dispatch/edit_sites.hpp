@@ -42,6 +42,7 @@ class edit_sites {
       const model_edit& edit = edits_[i];
       if (edit.key != key || !covers(edit, layer)) continue;
       std::vector<tensor> inputs;
+      inputs.reserve(edit.inputs.size());
       for (const std::string_view name : edit.inputs) inputs.push_back(find(name, key, layer));
       inside_ = true;
       const tensor edited = edit.lower(plan, layer, inputs);

@@ -120,7 +120,7 @@ class planner : public plan_access {
 
   tensor reach(const tensor& input) { return builder_.input(input); }
   template <class Other>
-  const Other& reach(const Other& input) {
+  Other reach(const Other& input) {
     return input;
   }
 
