@@ -25,9 +25,11 @@ print(f"{sys.argv[1]}: {time.monotonic() - start:.0f} s; {used.ru_utime + used.r
 }
 
 if [[ $part == all || $part == budgets ]]; then
-  timed "only the graph" "${compiler[@]}" -c "$root/examples/operation_list.cpp"
   timed "load<llama>" "${compiler[@]}" -c "$root/tests/package/text.cpp"
-  if [[ $backend == cpu ]]; then timed "bare load" "${compiler[@]}" -c "$root/examples/generate.cpp"; fi
+  if [[ $backend == cpu ]]; then
+    timed "bare load" "${compiler[@]}" -c "$root/examples/generate.cpp"
+    timed "only the graph" "${compiler[@]}" -c "$root/examples/operation_list.cpp"
+  fi
 fi
 if [[ $part == all || $part == specialised ]]; then
   "$root/build/bin/stagecraft" specialize --shape llama-3.2-1b --backend "$backend" --out fixed >/dev/null
