@@ -127,11 +127,8 @@ __device__ void claim_parts(const decode_attention_call<Variant>& call, const ba
           turn_of(rotary, pair, part.tile.first_position,
                   rotary.longest_short > 0 ? batch.planned_length(part.tile.sequence) : 0);
     }
-    __syncwarp();
-    if (lane_index() == 0) {
-      claimed.parts[next.slot] = part;
-      claimed.barriers.full(next.slot).arrive();
-    }
+    if (lane_index() == 0) claimed.parts[next.slot] = part;
+    claimed.barriers.full(next.slot).arrive();
     next.advance(claimed_parts<HeadSize>::slots);
   };
 #pragma unroll 1
@@ -191,7 +188,7 @@ __device__ void fetch_part(const decode_attention_call<Variant>& call, const spl
   for (int key = begin_key, item = 0; key < end_key; item ^= 1) {
     if (!has_asked && end_key - key <= 3 * geometry.round_keys) {
       has_asked = true;
-      if (lane_index() == 0) wanted.arrive();
+      wanted.arrive();
     }
     const int rows = round_up(round_end(geometry, key, end_key) - key, 16);
     ring.template push<false>(call.cache,
@@ -372,7 +369,7 @@ __global__ __launch_bounds__(split_block::threads, HeadSize <= 128 ? 2 : 1) void
   T* const query_rows = reinterpret_cast<T*>(dynamic_shared());
   kv_ring<T, HeadSize> ring(query_rows + (block::queries * (HeadSize + geometry.round_keys)), barriers[0],
                             block::warps, geometry.slots, geometry.round_keys);
-  const claimed_parts<HeadSize> claimed{parts, turns, {barriers[1], 1, block::warps + 1}};
+  const claimed_parts<HeadSize> claimed{parts, turns, {barriers[1], warp_size, block::warps + 1}};
   if (geometry.appends) {
     for (int i = thread_index(); i < block::queries * HeadSize / 8; i += block::threads)
       reinterpret_cast<uint4*>(query_rows)[i] = {0, 0, 0, 0};
