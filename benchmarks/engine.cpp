@@ -50,6 +50,7 @@ class marked_model : public model {
     inner_->submit(chunks);
     mark_();
   }
+  void draw(std::span<const std::uint32_t* const> masks) override { inner_->draw(masks); }
   std::vector<output_result> wait() override { return inner_->wait(); }
   [[nodiscard]] const token_logprob* top(int output) const override { return inner_->top(output); }
   std::vector<float> logits(int first, int count) override { return inner_->logits(first, count); }

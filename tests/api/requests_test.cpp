@@ -98,7 +98,7 @@ TEST_P(Requests, EverySettingGivesWhatAPlainLoopOverTheLogitsGives) {
       },
       {0},
       llm.info().max_context};
-  random_requests random(text.size());
+  random_requests random(text.size(), llm.info().vocab_size);
   std::vector<std::pair<generate_options, request_handle>> requests;
   for (int i = 0; i < 40; ++i) {
     const generate_options settings = random.options(8);

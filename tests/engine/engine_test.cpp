@@ -67,7 +67,7 @@ void expect_logprobs(const generation& result, const generate_options& options) 
 }
 
 RC_GTEST_PROP(Engine, EveryRequestGetsWhatAPlainLoopGives, (std::uint64_t seed)) {
-  random_requests random(seed);
+  random_requests random(seed, scripted_vocabulary);
   const int sequences = random.between(1, 6);
   const int tokens = sequences + random.between(0, 12);
   const batch_limits limits{tokens,
@@ -130,6 +130,17 @@ TEST(Engine, ARequestAbortedBeforeItsFirstStepNeverRuns) {
   EXPECT_FALSE(test.llm.step());
   EXPECT_EQ(handle.get().finish, finish_reason::abort);
   EXPECT_EQ(test.llm.stats().steps, 0);
+}
+
+TEST(Engine, AFormatDoesNotStopAStepFromBeingQueuedAhead) {
+  rig test({24, 4, 8, 16, 16}, {.background = false});
+  int fed_back = 0;
+  test.script->on_submit = [&](std::span<const chunk> chunks) { fed_back += chunks[0].ids[0] < 0 ? 1 : 0; };
+  const generate_options options{.max_tokens = 4,
+                                 .biases = {{end_token, -100}},
+                                 .format = std::make_shared<summing_format>(scripted_vocabulary)};
+  EXPECT_EQ(test.llm.generate(ids{1}, options).token_ids, test.plain.sample({1}, options).token_ids);
+  EXPECT_EQ(fed_back, 3);
 }
 
 TEST(Engine, ASharedPrefixIsComputedOnce) {

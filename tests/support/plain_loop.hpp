@@ -36,6 +36,7 @@ struct plain_loop {
                                   int index = 0) const {
     completion made;
     std::vector<token_id> text = prompt;
+    const auto place = options.format ? options.format->start() : nullptr;
     while (std::ssize(made.token_ids) < options.max_tokens && std::ssize(text) < context) {
       std::vector<float> logits = logits_after(text);
       for (const auto& [token, value] : options.biases) logits[token] += value;
@@ -46,6 +47,7 @@ struct plain_loop {
         if (const auto times = static_cast<float>(std::ranges::count(made.token_ids, token)); times > 0)
           logit = std::fma(-options.frequency_penalty, times, logit) - options.presence_penalty;
         if (is_forbidden(token, text, options) ||
+            (place && (place->allowed()[token / 32] >> (token % 32) & 1U) == 0) ||
             (std::ssize(made.token_ids) < options.min_tokens && stops(token, options)))
           logit = -INFINITY;
       }
@@ -54,7 +56,7 @@ struct plain_loop {
                                        options.top_p, options.min_p};
       text.push_back(made.token_ids.emplace_back(
           native_kernels::draw(logits, {settings, static_cast<int>(text.size()) - 1})));
-      if (!stops(text.back(), options)) continue;
+      if (!stops(text.back(), options) && !(place && place->take(text.back()))) continue;
       made.finish = finish_reason::stop;
       break;
     }

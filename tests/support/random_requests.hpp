@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <random>
 #include <span>
 #include <vector>
 
 #include "stagecraft/engine/request.hpp"
+#include "support/summing_format.hpp"
 
 namespace stagecraft::test {
 
@@ -13,7 +15,7 @@ namespace stagecraft::test {
 class random_requests {
  public:
   /// Uses the tokens below 10.
-  explicit random_requests(std::uint64_t seed) : random_(seed) {}
+  random_requests(std::uint64_t seed, int vocabulary) : random_(seed), vocabulary_(vocabulary) {}
 
   int between(int low, int high) { return low + static_cast<int>(random_() % (high - low + 1)); }
   bool one_in(int count) { return between(1, count) == 1; }
@@ -47,13 +49,19 @@ class random_requests {
     if (one_in(5)) made.frequency_penalty = 0.5F;
     if (one_in(5)) made.presence_penalty = -0.25F;
     if (one_in(5)) made.biases = {{token(), 1.5F}};
-    if (one_in(5)) made.min_tokens = between(0, made.max_tokens);
-    if (one_in(8)) made.allowed_token_ids = {0, 1, 2, 3, 5, 7, 9};
-    if (one_in(8)) made.bad_words = {{token()}, {token(), token()}, {token(), token(), token()}};
     if (one_in(10))
       made.processor = [](std::span<const token_id> so_far, std::span<float> logits) {
         logits[so_far.size() % 10] += 2;
       };
+    if (one_in(5)) {
+      made.format = std::make_shared<summing_format>(vocabulary_);
+      made.ignore_eos = false;
+      made.stop_token_ids.clear();
+      return made;
+    }
+    if (one_in(5)) made.min_tokens = between(0, made.max_tokens);
+    if (one_in(8)) made.allowed_token_ids = {0, 1, 2, 3, 5, 7, 9};
+    if (one_in(8)) made.bad_words = {{token()}, {token(), token()}, {token(), token(), token()}};
     return made;
   }
 
@@ -61,6 +69,7 @@ class random_requests {
   token_id token() { return between(0, 9); }
 
   std::mt19937_64 random_;
+  int vocabulary_;
 };
 
 }  // namespace stagecraft::test

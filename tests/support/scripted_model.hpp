@@ -50,11 +50,12 @@ class scripted_model : public model {
 
   void submit(std::span<const chunk> chunks) override {
     require(std::ssize(queue_) < info_.queue_depth, "too many steps");
+    require(batch_.late_masks == 0, "the step before has no masks");
     if (on_submit) on_submit(chunks);
     const batch_shape shape = packer_.measure(chunks, info_);
     packer_.pack(chunks, shape, info_, block_.data(), block_.data());
     step& results = queue_.emplace_back(shape.outputs);
-    batch_view batch = batch_packer::view(shape, block_.data());
+    batch_view& batch = batch_ = batch_packer::view(shape, block_.data());
     batch.history = cache_.data();
     batch.page_tokens = info_.limits.page_tokens;
     batch.sampled = sampled_.data();
@@ -70,13 +71,18 @@ class scripted_model : public model {
       const std::vector<float> row = script(text);
       logits_.insert(logits_.end(), row.begin(), row.end());
     }
-    for (int output = 0; output < batch.outputs; ++output) {
-      native_kernels::sample_output({{logits_.data(), info_.vocab_size}}, batch, output,
-                                    [](auto logits) { return native_kernels::logit_row{logits}; });
-    }
+    if (batch.late_masks == 0) sample();
+  }
+
+  void draw(std::span<const std::uint32_t* const> masks) override {
+    require(queue_.size() == 1, "an older step is queued");
+    batch_packer::pack_masks(masks, batch_, info_, block_.data());
+    batch_.late_masks = 0;
+    sample();
   }
 
   std::vector<output_result> wait() override {
+    require(queue_.size() > 1 || batch_.late_masks == 0, "the step has no masks");
     waited_ = std::move(queue_.at(0));
     queue_.pop_front();
     return waited_.drawn;
@@ -111,7 +117,15 @@ class scripted_model : public model {
     std::vector<token_logprob> top;
   };
 
+  void sample() {
+    for (int output = 0; output < batch_.outputs; ++output) {
+      native_kernels::sample_output({{logits_.data(), info_.vocab_size}}, batch_, output,
+                                    [](auto logits) { return native_kernels::logit_row{logits}; });
+    }
+  }
+
   model_info info_;
+  batch_view batch_;
   std::vector<token_id> cache_;
   std::vector<std::byte> block_;
   std::vector<token_id> sampled_;

@@ -67,7 +67,7 @@ class soak {
   };
 
   void client(int seed, int count) {
-    random_requests random(seed);
+    random_requests random(seed, llm_.info().vocab_size);
     std::deque<sent> window;
     for (int i = 0; i < count; ++i) {
       if (random.one_in(20)) {

@@ -64,6 +64,7 @@ struct batch_shape {
   bool has_logprobs = false;
   bool has_filters = false;  ///< Whether any output has top-k, top-p or min-p.
   bool has_rules = false;
+  int late_masks = 0;  ///< Of allowed tokens, which arrive while the step runs.
 
   [[nodiscard]] int rows_of(const tensor& values) const {
     return values.rows == row_kind::tokens ? tokens : outputs;

@@ -2,9 +2,11 @@
 
 #include <cstddef>
 #include <limits>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "stagecraft/core/kv_cache.hpp"
@@ -77,6 +79,7 @@ struct plan {
   /// The first planned length whose keys differ from those of shorter sequences.
   int special_length = std::numeric_limits<int>::max();
   tensor logits;
+  std::size_t first_draw = 0;  ///< The first launch that reads the logits to sample them.
 
   void run(const running_step& step, std::size_t first, std::size_t end) const {
     for (const launch& next : std::span(launches).subspan(first, end - first)) {
@@ -86,17 +89,21 @@ struct plan {
   }
 
   /// With a profiler, each stage and each group gets a range.
-  void run(const running_step& step, profiler* ranges) const {
-    if (ranges == nullptr) return run(step, 0, launches.size());
-    std::size_t first = 0;
+  void run(const running_step& step, std::size_t first, std::size_t end, profiler* ranges) const {
+    if (ranges == nullptr) return run(step, first, end);
+    std::size_t next = 0;
     for (std::size_t stage = 0; stage < stages.size(); ++stage) {
-      const profile_range stage_range(ranges, "primary", std::to_string(stage));
+      std::optional<profile_range> stage_range;
       for (const lowered_group& group : stages[stage]) {
-        run_profiled(step, group, first, *ranges);
-        first += group.kernels.size();
+        const std::size_t own = std::exchange(next, next + group.kernels.size());
+        if (own < first || next > end) continue;
+        if (!stage_range) stage_range.emplace(ranges, "primary", std::to_string(stage));
+        run_profiled(step, group, own, *ranges);
       }
     }
   }
+
+  void run(const running_step& step, profiler* ranges) const { run(step, 0, launches.size(), ranges); }
 
  private:
   void run_profiled(const running_step& step, const lowered_group& group, std::size_t first,

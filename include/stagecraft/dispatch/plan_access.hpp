@@ -115,6 +115,7 @@ class plan_access {
   /// Keeps `logits`, the operation's first input, readable after the step.
   void expose_logits(const tensor& logits) {
     const tensor& kept = draft_->result.logits = draft_->on_twin ? draft_->first_input : logits;
+    draft_->result.first_draw = draft_->result.launches.size();
     draft_->own.buffers[kept.buffer].last = std::numeric_limits<int>::max();
   }
 

@@ -101,30 +101,54 @@ class cuda_model final : public model {
 
   void submit(std::span<const chunk> chunks) override {
     require(queued_ < info_.queue_depth, "step: the queue is full; wait for a step first");
+    require(!is_held(), "step: the one before has not got its masks");
     const cuda_kernels::device_scope scope(device_);
     const int index = (oldest_ + queued_) % depth;
     slot& current = slots_.at(index);
-    newest_ = packer_.measure(chunks, info_);
-    current.outputs = newest_.outputs;
-    const bool decodes = !eager_ && regime::of(newest_, lowered_.memory().device()).one_token_each;
-    if (decodes) newest_ = step_graphs::shape_for(newest_, info_.limits, info_.max_context);
-    packer_.pack(chunks, newest_, info_, current.block, static_cast<const std::byte*>(batch_.get()));
+    batch_shape shape = packer_.measure(chunks, info_);
+    current.outputs = shape.outputs;
+    const bool decodes = !eager_ && regime::of(shape, lowered_.memory().device()).one_token_each;
+    if (decodes) shape = step_graphs::shape_for(shape, info_.limits, info_.max_context);
+    packer_.pack(chunks, shape, info_, current.block, static_cast<const std::byte*>(batch_.get()));
+    const plan& all = lowered_.plan_for(shape);
     const auto enqueue = [&](cuda_kernels::launcher& queue) {
-      lowered_.plan_for(newest_).run(begin(chunks, newest_, current, queue), ranges_);
+      all.run(begin(chunks, shape, current, queue), 0,
+              shape.late_masks > 0 ? all.first_draw : all.launches.size(), ranges_);
     };
     if (cudaGraphExec_t graph =
-            decodes ? graphs_.find(newest_, index, capturing_.stream(), [&] { enqueue(capturing_); })
+            decodes ? graphs_.find(shape, index, capturing_.stream(), [&] { enqueue(capturing_); })
                     : nullptr) {
       cuda_kernels::check(cudaGraphLaunch(graph, stream_), "launching a step");
     } else {
       enqueue(direct_);
     }
-    cuda_kernels::check(cudaEventRecord(current.finished.get(), stream_), "launching a step");
+    newest_ = shape;
+    if (!is_held()) cuda_kernels::check(cudaEventRecord(current.finished.get(), stream_), "launching a step");
     ++queued_;
+  }
+
+  /// The masks cross the bus on a stream of their own, while the step's layers run.
+  void draw(std::span<const std::uint32_t* const> masks) override {
+    require(queued_ == 1, "draw: {} steps are queued; it takes one", queued_);
+    const cuda_kernels::device_scope scope(device_);
+    const slot& held = slots_.at(oldest_);
+    const std::span<const std::byte> packed = batch_packer::pack_masks(masks, newest_, info_, held.block);
+    cuda_kernels::check(
+        cudaMemcpyAsync(static_cast<std::byte*>(batch_.get()) + (packed.data() - held.block), packed.data(),
+                        packed.size(), cudaMemcpyHostToDevice, mask_stream_.get()),
+        "copying masks");
+    cuda_kernels::check(cudaEventRecord(held.finished.get(), mask_stream_.get()), "copying masks");
+    cuda_kernels::check(cudaStreamWaitEvent(stream_, held.finished.get()), "copying masks");
+    const plan& all = lowered_.plan_for(newest_);
+    direct_.break_chain();
+    all.run({own_step(newest_, held, direct_)}, all.first_draw, all.launches.size(), ranges_);
+    cuda_kernels::check(cudaEventRecord(held.finished.get(), stream_), "launching a step");
+    newest_.late_masks = 0;
   }
 
   std::vector<output_result> wait() override {
     require(queued_ > 0, "step: none is queued");
+    require(queued_ > 1 || !is_held(), "step: it has not got its masks");
     const slot& oldest = slots_.at(std::exchange(oldest_, (oldest_ + 1) % depth));
     --queued_;
     cuda_kernels::check(cudaEventSynchronize(oldest.finished.get()), "running a step");
@@ -289,20 +313,27 @@ class cuda_model final : public model {
     queue.break_chain();
     queue.launch(cuda_kernels::fetch_batch_kernel<fetch_threads>, {dim3(blocks), fetch_threads}, transfer);
     queue.break_chain();
-    step_ = {batch_packer::view(shape, static_cast<const std::byte*>(batch_.get())), &queue};
-    step_.batch.history = transfer.history;
-    step_.batch.page_tokens = info_.limits.page_tokens;
-    step_.batch.sampled = transfer.batch.sampled;
-    step_.batch.results = from.results;
-    step_.batch.top = from.top;
     const batch_view* on_host =
         twin_batch_ ? &twin_batch_->begin(chunks, info_, twins_.history(), from.results, from.top) : nullptr;
-    return {{&step_.batch, &step_, &link_}, {on_host, nullptr, &link_}, cached_tokens(chunks)};
+    return {own_step(shape, from, queue), {on_host, nullptr, &link_}, cached_tokens(chunks)};
   }
+
+  any_step own_step(const batch_shape& shape, const slot& from, cuda_kernels::launcher& queue) {
+    step_ = {batch_packer::view(shape, static_cast<const std::byte*>(batch_.get())), &queue};
+    step_.batch.history = lowered_.history();
+    step_.batch.page_tokens = info_.limits.page_tokens;
+    step_.batch.sampled = static_cast<token_id*>(sampled_.get());
+    step_.batch.results = from.results;
+    step_.batch.top = from.top;
+    return {&step_.batch, &step_, &link_};
+  }
+
+  [[nodiscard]] bool is_held() const { return newest_.late_masks > 0; }
 
   std::optional<cuda_kernels::device_scope> while_dying_;  ///< First, so that it outlasts the handles.
   int device_;
   cuda_kernels::owned_stream own_stream_;
+  cuda_kernels::owned_stream mask_stream_ = cuda_kernels::make_stream();
   cudaStream_t stream_;
   cuda_kernels::launcher direct_;
   cuda_kernels::launcher capturing_;  ///< Never on the caller's stream.

@@ -93,6 +93,9 @@ class job {
         output.scored(channel_->prompt()[position + 1], options().prompt_logprobs.value_or(0)));
   }
 
+  /// The late mask of the strand's next draw, once every token before that has been taken.
+  virtual const std::uint32_t* mask_of(const strand& /*of*/) { return nullptr; }
+
   /// Does a little of what the strand's next draw may need, while its step runs. False if nothing was left.
   virtual bool prepare(const strand& /*of*/) { return false; }
 

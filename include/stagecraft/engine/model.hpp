@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <limits>
 #include <span>
 #include <string>
@@ -28,6 +29,8 @@ struct chunk {
   int target_logprobs = 0;  ///< How many are listed beside each target.
   /// For the last output, in host memory. Its `output` is ignored, and of `prompt` only the size is read.
   logit_rules rules = {};
+  /// Whether `model::draw` gives `rules.allowed`. Only for a model that queues more than one step.
+  bool late_mask = false;
 };
 
 /// The values that one operation wrote to a key.
@@ -78,6 +81,10 @@ class model {
 
   /// Queues one step. Throws, and queues nothing, if the chunks pass a limit.
   virtual void submit(std::span<const chunk> chunks) = 0;
+
+  /// A step with late masks stops at its logits, and no other call may come before this one, except `wait`
+  /// and `top` for an older step. Queues the rest, with a mask for each such chunk; null allows every token.
+  virtual void draw(std::span<const std::uint32_t* const> /*masks*/) {}
 
   /// Waits for the oldest step, and returns its outputs in the order of its chunks.
   virtual std::vector<output_result> wait() = 0;

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <span>
 #include <string_view>
+#include <utility>
 
 #include "stagecraft/core/require.hpp"
 #include "stagecraft/engine/model.hpp"
@@ -41,7 +42,7 @@ inline std::size_t cached_tokens(std::span<const chunk> chunks) {
 
 /// Checks a step's chunks and writes them as one block: its length in bytes, then the arrays of a
 /// `batch_view`, then the lists of its rules. Where each array starts depends only on the batch's shape, so a
-/// graph captured for that shape can read any such batch.
+/// graph captured for that shape can read any such batch. Late masks lie apart, at the end of `most_bytes`.
 class batch_packer {
  public:
   static std::size_t most_bytes(const batch_limits& limits, int vocabulary) {
@@ -98,7 +99,8 @@ class batch_packer {
       const bool draws = part.outputs > std::ssize(part.targets);
       shape.has_logprobs = shape.has_logprobs || !part.targets.empty() || (draws && part.logprobs >= 0);
       shape.has_filters = shape.has_filters || (draws && part.sampling.has_filters());
-      shape.has_rules = shape.has_rules || (draws && !part.rules.is_neutral());
+      shape.has_rules = shape.has_rules || (draws && (part.late_mask || !part.rules.is_neutral()));
+      shape.late_masks += part.late_mask ? 1 : 0;
     }
     return shape;
   }
@@ -107,7 +109,7 @@ class batch_packer {
   /// `address`. Sequences that the shape has beyond the chunks get one token each, in the cache's spare page.
   void pack(std::span<const chunk> chunks, const batch_shape& shape, const model_info& info, std::byte* block,
             const std::byte* address) {
-    writer out{info, block, address, layout(shape), shape.has_rules};
+    writer out{info, block, address, layout(shape), shape.has_rules, late_masks_start(shape, info)};
     out.lists = out.next.pages + (sizeof(int) * (shape.sequences - chunks.size()));
     for (const chunk& part : chunks) out.lists += sizeof(int) * pages_of(part, info);
     previous_outputs_ = 0;
@@ -120,6 +122,21 @@ class batch_packer {
     out.put(out.next.first_token, out.token);
     std::size_t start = 0;
     out.put(start, static_cast<int>(out.lists));
+  }
+
+  /// Writes what `model::draw` is given to the block, and returns the part that changed.
+  static std::span<const std::byte> pack_masks(std::span<const std::uint32_t* const> masks,
+                                               const batch_shape& shape, const model_info& info,
+                                               std::byte* block) {
+    require(!masks.empty() && std::ssize(masks) == shape.late_masks, "draw: {} masks; the step waits for {}",
+            masks.size(), shape.late_masks);
+    const std::size_t bytes = mask_bytes(info.vocab_size);
+    std::byte* const first = block + late_masks_start(shape, info);
+    for (std::size_t i = 0; i < masks.size(); ++i) {
+      std::byte* const target = first + (i * bytes);
+      masks[i] != nullptr ? std::memcpy(target, masks[i], bytes) : std::memset(target, 0xff, bytes);
+    }
+    return {first, masks.size() * bytes};
   }
 
  private:
@@ -153,6 +170,7 @@ class batch_packer {
     const std::byte* address;
     layout next;
     bool has_rules;
+    std::size_t late_mask;
     std::size_t lists = 0;
     int sequence = 0;
     int token = 0;
@@ -201,13 +219,20 @@ class batch_packer {
         rules.prompt = {nullptr, std::clamp(rules.prompt.size, 0, length)};
         rules.output = {nullptr, length - rules.prompt.size};
         rules.biases.data = put_list(rules.biases.data, sizeof(logit_bias) * rules.biases.size);
-        rules.allowed = put_list(rules.allowed, mask_bytes(info.vocab_size));
+        const std::size_t bytes = mask_bytes(info.vocab_size);
+        rules.allowed = part.late_mask ? reinterpret_cast<const std::uint32_t*>(
+                                             address + std::exchange(late_mask, late_mask + bytes))
+                                       : put_list(rules.allowed, bytes);
       }
       put(next.rules, rules);
     }
   };
 
   static std::size_t mask_bytes(int vocabulary) { return sizeof(std::uint32_t) * ceil_div(vocabulary, 32); }
+
+  static std::size_t late_masks_start(const batch_shape& shape, const model_info& info) {
+    return most_bytes(info.limits, info.vocab_size) - (shape.late_masks * mask_bytes(info.vocab_size));
+  }
 
   static int pages_of(const chunk& part, const model_info& info) {
     return ceil_div(part.start + static_cast<int>(part.ids.size()), info.limits.page_tokens);
@@ -232,6 +257,8 @@ class batch_packer {
             part.target_logprobs, most_top_logprobs);
     require(part.rules.biases.size >= 0 && part.rules.biases.size <= most_biases,
             "step: a chunk has {} biases; the most is {}", part.rules.biases.size, most_biases);
+    require(!part.late_mask || (info.queue_depth > 1 && part.outputs > std::ssize(part.targets)),
+            "step: a late mask needs a chunk that draws, and a model that queues steps");
     require_known(part.targets, info);
     check_sampling(part.sampling);
     check_sampling(part.rules);

@@ -26,7 +26,8 @@ struct engine_stats {
 };
 
 /// Runs jobs on a model, for one thread at a time. It plans a step while the one before runs, on the guess
-/// that no sequence ends there; a token made past an end is dropped.
+/// that no sequence ends there; a token made past an end is dropped. A format's mask needs the token before,
+/// so it follows its step to the model.
 class runner {
  public:
   runner(std::unique_ptr<model> source, bool prefix_caching)
@@ -74,7 +75,6 @@ class runner {
     bool drains = false;
     while (!drains && std::ssize(flights_) < model_->info().queue_depth && submit(drains)) {
     }
-    if (drains && model_->info().queue_depth > 1 && !flights_.empty()) prepare();
     if (!flights_.empty()) collect();
     while (drains && !flights_.empty()) collect();
     for (const auto& [owner, part] : std::exchange(traces_, {}))
@@ -93,6 +93,7 @@ class runner {
     std::shared_ptr<strand> of;
     int first_position;
     int count;
+    bool late_mask;
   };
 
   /// False if there was nothing to run. Sets `drains` if no step may follow before this one is taken.
@@ -113,20 +114,34 @@ class runner {
       }
       chunks_.push_back(of.owner->describe(part));
       if (part.outputs > 0)
-        flight.push_back({of.shared_from_this(), part.start + size - part.outputs, part.outputs});
+        flight.push_back({of.shared_from_this(), part.start + size - part.outputs, part.outputs,
+                          chunks_.back().late_mask});
     }
     if (chunks_.empty()) return false;
     model_->submit(chunks_);
     flights_.push_back(std::move(flight));
     ++steps_;
+    if (flights_.size() == 1) give_masks();
     return true;
+  }
+
+  /// To the oldest step, whose strands now have all their tokens.
+  void give_masks() {
+    masks_.clear();
+    for (const outputs& part : flights_.front()) {
+      if (part.late_mask)
+        masks_.push_back(part.of->owner != nullptr ? part.of->owner->mask_of(*part.of) : nullptr);
+    }
+    if (masks_.empty()) return;
+    model_->draw(masks_);
+    prepare();
   }
 
   /// Uses the start of a step that runs on a device. No result depends on how far it gets.
   void prepare() {
     const auto until = std::chrono::steady_clock::now() + std::chrono::microseconds(300);
     for (bool more = true; std::exchange(more, false);) {
-      for (const outputs& part : flights_.back()) {
+      for (const outputs& part : flights_.front()) {
         if (std::chrono::steady_clock::now() > until) return;
         if (part.of->owner != nullptr && part.of->owner->prepare(*part.of)) more = true;
       }
@@ -146,6 +161,7 @@ class runner {
           });
       }
     }
+    if (!flights_.empty()) give_masks();
   }
 
   void guarded(job& of, const auto& work) {
@@ -166,6 +182,7 @@ class runner {
   std::vector<std::unique_ptr<job>> ended_;
   std::deque<std::vector<outputs>> flights_;
   std::vector<chunk> chunks_;
+  std::vector<const std::uint32_t*> masks_;
   std::vector<std::pair<job*, chunk>> traces_;
   std::uint64_t steps_ = 0;
   std::uint64_t computed_tokens_ = 0;

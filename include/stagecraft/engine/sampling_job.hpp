@@ -21,9 +21,9 @@ class sampling_job final : public job {
  public:
   using job::job;
 
-  [[nodiscard]] pace needs() const override {
-    return options().processor || options().format ? pace::awaited : pace::queued;
-  }
+  [[nodiscard]] pace needs() const override { return options().processor ? pace::awaited : pace::queued; }
+
+  const std::uint32_t* mask_of(const strand& of) override { return samples_[of.index].place->allowed(); }
 
   bool prepare(const strand& of) override { return options().format && samples_[of.index].place->prepare(); }
 
@@ -84,7 +84,7 @@ class sampling_job final : public job {
     rules.prompt = {of.tokens.data(), prompt_length()};
     rules.biases = {biases.data(), static_cast<int>(biases.size())};
     rules.allowed = allowed_.empty() ? nullptr : allowed_.data();
-    if (options().format) rules.allowed = samples_[of.index].place->allowed();
+    if (options().format) rules.allowed = mask_of(of);
     return rules;
   }
 
@@ -93,6 +93,7 @@ class sampling_job final : public job {
     part.sampling = settings_of(of);
     part.logprobs = options().logprobs.value_or(-1);
     part.rules = rules_of(of, made);
+    part.late_mask = options().format && context().info.queue_depth > 1;
   }
 
   /// The user's processor runs on the host, and so does the rest of this draw.
@@ -124,8 +125,9 @@ class sampling_job final : public job {
                              : output.scored(output.result.token, options().logprobs.value_or(0));
     const token_id token = drawn.token;
     sample& own = samples_[from.index];
-    require(token != no_token || (own.biases.empty() && allowed_.empty() && needs() == pace::queued),
-            "no token can be drawn: the request's settings forbid them all, or the logits are not finite");
+    require(
+        token != no_token || (own.biases.empty() && allowed_.empty() && !own.place && !options().processor),
+        "no token can be drawn: the request's settings forbid them all, or the logits are not finite");
     require_finite(token);
     from.tokens.push_back(token);
 

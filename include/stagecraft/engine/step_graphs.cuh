@@ -40,7 +40,7 @@ class step_graphs {
   /// The graph of `enqueue` on `stream`, for a shape and one of the model's slots; or null, for now.
   cudaGraphExec_t find(const batch_shape& shape, int slot, cudaStream_t stream, const auto& enqueue) {
     entry& found = entries_[{shape.sequences, shape.longest_context, shape.has_filters, shape.has_rules,
-                             shape.has_logprobs, slot}];
+                             shape.has_logprobs, shape.late_masks > 0, slot}];
     found.last_use = ++clock_;
     // Capturing costs the host a few steps' time, which only a few sequences' launches cost anyway.
     if (found.graph || ++found.uses < (shape.sequences <= gpu_layout::few_tokens ? 1 : 3))
@@ -64,7 +64,7 @@ class step_graphs {
     int uses = 0;
   };
 
-  std::map<std::array<int, 6>, entry> entries_;
+  std::map<std::array<int, 7>, entry> entries_;
   std::uint64_t clock_ = 0;
   int count_ = 0;
 };
