@@ -36,9 +36,6 @@ def zoo_rows(wanted: str, bytes_per_second: float) -> Iterator[str]:
         if wanted not in (name := f"zoo {shape}"):
             continue
         outline = stagecraft("inspect", shape)
-        if outline["memory"]["host_bytes"] > 0:
-            yield f"{name:<22} has operations with no GPU kernel"
-            continue
         limit_ms = 2e3 * streamed_elements(outline) / bytes_per_second
         try:
             report = stagecraft("bench", shape, "--backend", "cuda", "--max-tokens", "64", "--runs", "3")

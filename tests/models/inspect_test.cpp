@@ -60,14 +60,10 @@ lines gemma_layer(const std::string& attention) {
           "add: map"};
 }
 lines expert_layer(const std::string& attention) {
-  return {"rms_norm+linear: linear",
-          attention + ": decode_attention",
-          "linear+add: linear",
-          "rms_norm: norm",
-          "linear: linear",
-          "route: to_host route from_host",
-          "experts: to_host to_host experts from_host",
-          "add: map"};
+  return {"rms_norm+linear: linear", attention + ": decode_attention",
+          "linear+add: linear",      "rms_norm: norm",
+          "linear: linear",          "route: route",
+          "experts: experts",        "add: map"};
 }
 
 TEST(Inspect, EachFamilysDecodeLayersHaveTheseKernels) {

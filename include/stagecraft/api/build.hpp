@@ -98,9 +98,6 @@ model_outline family_reader<Family>::outline(const config& file, const load_opti
 
 template <class Family, class Backend>
 std::string family_builder<Family, Backend>::problem(const load_options& options) {
-  if constexpr (Backend::on_gpu && requires { Family::avoids_gpu; }) {
-    if (options.backend == backend_choice::automatic) return std::string(Family::avoids_gpu);
-  }
   return find_problem(Backend{}, options);
 }
 

@@ -34,9 +34,8 @@ struct model_definition;
 using definer = model_definition (*)(const config&, const tensor_source&, const load_options&);
 
 // A family is a struct with `model_type`, `base_prefix`, `embeddings`, `read(config)` and
-// `operations(settings)`; see models/llama.hpp. One that is faster on the CPU says why in `avoids_gpu`, and
-// runs on the GPU only by name. The two templates below are all that is compiled for it. They are defined in
-// api/build.hpp, so that a file that links them prebuilt need not parse any model or kernel.
+// `operations(settings)`; see models/llama.hpp. The two templates below are all that is compiled for it. They
+// are defined in api/build.hpp, so that a file that links them prebuilt need not parse any model or kernel.
 
 template <class Family>
 struct family_reader {

@@ -59,8 +59,6 @@ auto expert_mlp(const expert_config& c, const weights& w) {
 
 /// The base of the families that have an `expert_config`.
 struct expert_family : llama_names {
-  static constexpr std::string_view avoids_gpu = "the cuda back end has no kernels for experts";
-
   static auto operations(const std::derived_from<expert_config> auto& c) {
     return windowed_decoder(c, [&](const auto& w, int layer) {
       return choose(c.sparse_layers.at(layer), expert_mlp<"middle", "output">(c, w),

@@ -6,18 +6,13 @@
 #include <utility>
 
 #include "stagecraft/dispatch/model_op.hpp"
+#include "stagecraft/kernels/common/gpu_layout.hpp"
 #include "stagecraft/kernels/cpu/experts.hpp"
+#ifdef __CUDACC__
+#include "stagecraft/kernels/cuda/experts.cuh"
+#endif
 
 namespace stagecraft {
-
-namespace detail {
-
-tensor launch_expert_call(auto& plan, const auto& call) {
-  plan.launch(call);
-  return call.output;
-}
-
-}  // namespace detail
 
 /// Chooses each row's `chosen` experts from its fp32 logits. Its output is described by `route_row`.
 template <fixed_string Logits, fixed_string Out>
@@ -30,8 +25,9 @@ class route : public tensor_op<"route", role::alone, Out, Logits> {
     require(logits.type == element_type::f32, "route: \"{}\" must come from a linear with fp32_output",
             Logits.view());
     require_between("route: the number of experts for each token", chosen_, 1, logits.width);
-    return detail::launch_expert_call(
-        plan, route_call{logits, renormalise_, plan.allocate(2 * chosen_, logits.rows, element_type::f32)});
+    const tensor routes = plan.allocate(2 * chosen_, logits.rows, element_type::f32);
+    plan.launch(route_call{logits, renormalise_, routes});
+    return routes;
   }
 
  private:
@@ -66,17 +62,21 @@ class experts : public tensor_op<"experts", role::alone, Out, In, Routes> {
     add_parts(gate_up, names_.gate, width_);
     add_parts(gate_up, names_.up, width_);
     add_parts(down, names_.down, input.width);
-    return detail::launch_expert_call(
-        plan, experts_call{.input = input,
-                           .routes = routes,
-                           .experts = count_,
-                           .width = width_,
-                           .function = function_,
-                           .gate_up = plan.weight(gate_up),
-                           .down = plan.weight(down),
-                           .activated = plan.allocate(chosen * width_, input.rows, input.type),
-                           .results = plan.allocate(chosen * input.width, input.rows, input.type),
-                           .output = plan.allocate_like(input)});
+    const tensor output = plan.allocate_like(input);
+    plan.launch(experts_call{.input = input,
+                             .routes = routes,
+                             .experts = count_,
+                             .width = width_,
+                             .function = function_,
+                             .gate_up = plan.weight(gate_up),
+                             .down = plan.weight(down),
+                             .activated = plan.allocate(chosen * width_, input.rows, input.type),
+                             .results = plan.allocate(chosen * input.width, input.rows, input.type),
+                             .sorting = plan.device().on_gpu ? plan.scratch(gpu_layout::sorting_bytes(
+                                                                   plan.limits().tokens * chosen, count_))
+                                                             : nullptr,
+                             .output = output});
+    return output;
   }
 
  private:

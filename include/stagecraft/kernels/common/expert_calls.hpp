@@ -45,7 +45,6 @@ struct route_row {
 /// those chosen.
 struct route_call {
   static constexpr std::string_view kernel_name = "route";
-  static constexpr bool host_only = true;
   tensor input;
   bool renormalise = false;
   tensor output;
@@ -54,7 +53,6 @@ struct route_call {
 /// output = the sum, over a row's experts in order, of share * down(function(gate(input)) * up(input))
 struct experts_call {
   static constexpr std::string_view kernel_name = "experts";
-  static constexpr bool host_only = true;
   /// Each expert's rows are padded to this, so that it starts a tile on every back end.
   static constexpr int row_multiple = 32;
 
@@ -65,8 +63,9 @@ struct experts_call {
   activation function = {};
   weight_view gate_up = {};  ///< Paired: every expert's gate, then every expert's up.
   weight_view down = {};
-  tensor activated = {};  ///< Scratch, with `width` elements for each of a row's experts.
-  tensor results = {};    ///< Scratch, with `input.width` for each.
+  tensor activated = {};    ///< Scratch, with `width` elements for each of a row's experts.
+  tensor results = {};      ///< Scratch, with `input.width` for each.
+  void* sorting = nullptr;  ///< Scratch for the GPU; `gpu_layout` gives its size.
   tensor output = {};
 
   [[nodiscard]] STAGECRAFT_HOST_DEVICE int first_gate_row(int expert) const {

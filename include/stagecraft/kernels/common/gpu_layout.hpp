@@ -87,6 +87,25 @@ inline std::size_t attention_counters(const head_shape& shape, const batch_limit
   return 1 + (static_cast<std::size_t>(limits.sequences) * shape.heads);
 }
 
+/// Neighbouring rows of a linear's input that meet the same one of the matrices stacked in its weight.
+struct alignas(16) token_run {
+  int matrix;
+  int first;
+  int end;
+};
+
+/// Runs are cut at a tile's tokens, which are at least this many.
+inline constexpr int shortest_run = 32;
+
+constexpr int most_runs(int rows, int matrices, int longest) {
+  return rows <= matrices ? rows : matrices + ((rows - matrices) / longest);
+}
+
+/// The size of an experts call's `sorting`, where `picks` is its rows times the experts of each.
+inline std::size_t sorting_bytes(int picks, int experts) {
+  return (sizeof(token_run) * (1 + most_runs(picks, experts, shortest_run))) + (sizeof(int) * picks);
+}
+
 /// The type that a checkpoint runs in. fp32 becomes bf16, which has its range.
 constexpr element_type type_for(element_type stored) {
   return stored == element_type::f32 ? element_type::bf16 : stored;

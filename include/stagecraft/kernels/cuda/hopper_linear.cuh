@@ -22,12 +22,12 @@ struct linear_maps {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 /// A warp's way through the ring. It loads one chunk's weights while the products of another are under way.
-template <class T, int Tokens>
+template <class T, int Tokens, bool Runs>
 class chunk_reader {
  public:
   using operands = uint4[4];
 
-  __device__ chunk_reader(const linear_block<Tokens>& block, int warp)
+  __device__ chunk_reader(const linear_block<Tokens, Runs>& block, int warp)
       : block_(block), own_((warp * 4 * warp_size) + lane_index()) {}
 
   /// Waits for the next chunk, and loads its weights.
@@ -74,7 +74,7 @@ class chunk_reader {
     for (int step = 0; step < 4; ++step) weights[step] = fragments[step * warp_size];
   }
 
-  const linear_block<Tokens>& block_;
+  const linear_block<Tokens, Runs>& block_;
   int own_;
   ring_cursor cursor_;
 };
@@ -82,7 +82,7 @@ class chunk_reader {
 /// The blocks of a split have each summed one slice. Each owns some of the tokens, and adds all the blocks'
 /// sums for those to the first of its `totals`, in order.
 template <int Split, int Tokens>
-__device__ void exchange_slices(const linear_block<Tokens>& block, int round,
+__device__ void exchange_slices(const linear_block<Tokens, false>& block, int round,
                                 const float (&sums)[Tokens / 8][4], float (&totals)[Tokens / 8][4]) {
   constexpr int owned = ceil_div(Tokens / 8, Split);  // Groups of eight tokens.
   constexpr int warp_vectors = Split * owned * warp_size;
@@ -111,21 +111,22 @@ __device__ void exchange_slices(const linear_block<Tokens>& block, int round,
   cluster::arrive(cluster::address_in(lane_index() % Split, block.added().address()), lane_index() < Split);
 }
 
-template <class T, int Tokens, class Tail>
-__device__ void multiply_tiles(const linear_block<Tokens>& block, int warp, const linear_call<Tail>& call) {
+template <class T, int Tokens, bool Runs, class Tail>
+__device__ void multiply_tiles(const linear_block<Tokens, Runs>& block, int warp,
+                               const linear_call<Tail>& call) {
   const int group = warp / warp_group::warps;
-  chunk_reader<T, Tokens> reader(block, warp);
+  chunk_reader<T, Tokens, Runs> reader(block, warp);
   int phase = 0;
   block.each_tile([&](const auto& place) {
     float totals[Tokens / 8][4] = {};
     float sums[Tokens / 8][4];
-    typename chunk_reader<T, Tokens>::operands weights;
+    typename chunk_reader<T, Tokens, Runs>::operands weights;
     [[maybe_unused]] int round = 0;
     wait_for_inputs();
     reader.open(weights);
     block.each_slice([&](int first, int end, bool more) {
       reader.multiply(sums, weights, end - first, more);
-      if constexpr (tile_choice::is_narrow(Tokens)) {
+      if constexpr (linear_block<Tokens, Runs>::may_split) {
         if (block.split() == 2) return exchange_slices<2>(block, round++, sums, totals);
         if (block.split() == 4) return exchange_slices<4>(block, round++, sums, totals);
         if (block.split() == 8) return exchange_slices<8>(block, round++, sums, totals);
@@ -135,7 +136,7 @@ __device__ void multiply_tiles(const linear_block<Tokens>& block, int warp, cons
     });
     const tile_site site = block.site_of(place, group);
     if (site.count <= 0) return;
-    if (!std::same_as<Tail, epilogue<>> || block.tiling.tail == tail_kind::other)
+    if (Runs || !std::same_as<Tail, epilogue<>> || block.tiling.tail == tail_kind::other)
       return store_tile<T>(call, totals, site);
     block.staging_ready(group).wait(phase);
     phase ^= 1;
@@ -146,7 +147,8 @@ __device__ void multiply_tiles(const linear_block<Tokens>& block, int warp, cons
 
 /// One warp fills each group's staging memory with its residual, and later sends the result from there.
 template <int Tokens>
-__device__ void move_boxes(const linear_block<Tokens>& block, const linear_maps& maps, bool has_residual) {
+__device__ void move_boxes(const linear_block<Tokens, false>& block, const linear_maps& maps,
+                           bool has_residual) {
   const linear_tiling& tiling = block.tiling;
   prefetch_map(maps.output);
   if (has_residual) prefetch_map(maps.residual);
@@ -175,21 +177,23 @@ __device__ void move_boxes(const linear_block<Tokens>& block, const linear_maps&
 
 /// Empty, and so without static shared memory, unless it is compiled for sm_90a. A narrow one is bounded to
 /// 128 registers, so that two blocks of one group can share a processor.
-template <class T, int Tokens, class Tail>
+template <class T, int Tokens, class Tail, bool Runs>
 __global__ __launch_bounds__(tile_choice::is_narrow(Tokens) ? 512 : 384, 1) void hopper_linear_kernel(
     [[maybe_unused]] const __grid_constant__ linear_maps maps,
     [[maybe_unused]] const __grid_constant__ linear_call<Tail> call,
     [[maybe_unused]] const __grid_constant__ linear_tiling tiling) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  __shared__ typename linear_block<Tokens>::barrier_words words;
-  const linear_block<Tokens> block(tiling, words);
+  __shared__ typename linear_block<Tokens, Runs>::barrier_words words;
+  const linear_block<Tokens, Runs> block(tiling, words);
   const int warp = warp_index();
   if (warp >= block.warps()) {
     if constexpr (!tile_choice::is_narrow(Tokens)) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (warp == block.warps()) block.fetch_weights(maps.weights);
     if (warp == block.warps() + 1) block.fetch_inputs(maps.inputs);
-    if (warp == block.warps() + 2 && tiling.tail != tail_kind::other)
-      move_boxes(block, maps, call.tail.residual.width > 0);
+    if constexpr (!Runs) {
+      if (warp == block.warps() + 2 && tiling.tail != tail_kind::other)
+        move_boxes(block, maps, call.tail.residual.width > 0);
+    }
   } else {
     if constexpr (!tile_choice::is_narrow(Tokens)) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     multiply_tiles<T>(block, warp, call);
@@ -197,10 +201,10 @@ __global__ __launch_bounds__(tile_choice::is_narrow(Tokens) ? 512 : 384, 1) void
 #endif
 }
 
-template <class T, class Tail>
+template <class T, class Tail, bool Runs = false>
 auto hopper_linear_for(int width) {
-  if (width == 32) return &hopper_linear_kernel<T, 32, Tail>;
-  return width == 64 ? &hopper_linear_kernel<T, 64, Tail> : &hopper_linear_kernel<T, 128, Tail>;
+  if (width == 32) return &hopper_linear_kernel<T, 32, Tail, Runs>;
+  return width == 64 ? &hopper_linear_kernel<T, 64, Tail, Runs> : &hopper_linear_kernel<T, 128, Tail, Runs>;
 }
 
 /// Whether the kernel was built for this GPU.
@@ -209,7 +213,7 @@ bool has_hopper_linear(launcher& queue) {
   return queue.attributes_of(hopper_linear_for<T, Tail>(128)).sharedSizeBytes > 0;
 }
 
-template <class T, class Tail>
+template <class T, bool Runs = false, class Tail>
 void launch_hopper_linear(const linear_call<Tail>& call, const linear_tiling& tiling, launcher& queue) {
   using namespace gpu_layout;
   const std::int64_t tile_bytes = std::int64_t{tiling.chunks} * chunk_bytes;
@@ -227,7 +231,7 @@ void launch_hopper_linear(const linear_call<Tail>& call, const linear_tiling& ti
     if (call.tail.residual.width > 0) maps.residual = map_output(call.tail.residual, tiling);
   }
   queue.launch(
-      hopper_linear_for<T, Tail>(tiling.width),
+      hopper_linear_for<T, Tail, Runs>(tiling.width),
       {dim3(tiling.blocks), (tiling.groups + 1) * warp_group::threads, tiling.shared_bytes(), tiling.cluster},
       maps, call, tiling);
 }

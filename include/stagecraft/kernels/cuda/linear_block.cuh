@@ -13,14 +13,18 @@
 namespace stagecraft::cuda_kernels {
 
 /// What the warps of a `hopper_linear` block share: its tiles, and a ring of chunks that two warps keep full.
-template <int Tokens>
+/// With `Runs`, the tiles of tokens are the tiling's `runs`.
+template <int Tokens, bool Runs>
 class linear_block {
  public:
+  static constexpr bool may_split = !Runs && tile_choice::is_narrow(Tokens);
+  static constexpr bool may_pair = !Runs && !tile_choice::is_narrow(Tokens);
+
   using barrier_words = std::uint64_t[(2 * linear_tiling::most_stages) + 6];
 
   struct place {
-    int first_tile;  ///< Of the weight.
-    int first_token;
+    int first_tile;  ///< Of the matrix.
+    gpu_layout::token_run tokens;
   };
 
   /// The whole cluster calls it.
@@ -42,8 +46,8 @@ class linear_block {
     tiling.cluster > 1 ? cluster::sync() : __syncthreads();
   }
 
-  [[nodiscard]] __device__ bool pairs() const { return !tile_choice::is_narrow(Tokens) && tiling.pairs; }
-  [[nodiscard]] __device__ int split() const { return tile_choice::is_narrow(Tokens) ? tiling.split : 1; }
+  [[nodiscard]] __device__ bool pairs() const { return may_pair && tiling.pairs; }
+  [[nodiscard]] __device__ int split() const { return may_split ? tiling.split : 1; }
   [[nodiscard]] __device__ int warps() const {
     return tiling.groups * warp_group::warps;
   }  ///< That multiply.
@@ -53,16 +57,25 @@ class linear_block {
   /// Calls `work(place)` for each of the block's tiles.
   __device__ void each_tile(auto work) const {
     const auto row_tiles = static_cast<unsigned>(tiling.row_tiles);
+    // The shuffles tell the compiler that all lanes agree.
+    const auto agreed = [](int value) { return __shfl_sync(all_lanes, value, 0); };
+    if constexpr (Runs) wait_for_inputs();
+    const int token_tiles = Runs ? agreed(*tiling.runs.count) : tiling.token_tiles;
 #pragma unroll 1
-    for (unsigned index = blockIdx.x >> tiling.cluster_shift; index < tiling.tiles;
+    for (unsigned index = blockIdx.x >> tiling.cluster_shift;
+         index < (Runs ? row_tiles * token_tiles : tiling.tiles);
          index += gridDim.x >> tiling.cluster_shift) {
-      const unsigned first =
-          tiling.band == tiling.token_tiles ? 0 : index / (tiling.band * row_tiles) * tiling.band;
-      const unsigned width = min(tiling.band, tiling.token_tiles - first);
+      const unsigned first = tiling.band >= token_tiles ? 0 : index / (tiling.band * row_tiles) * tiling.band;
+      const unsigned width = min(tiling.band, token_tiles - first);
       const unsigned within = index - (first * row_tiles);
       const auto row = static_cast<int>(within / width);
-      work(place{(pairs() ? (2 * row) + rank() : row) * warps(),
-                 static_cast<int>(first + (within % width)) * Tokens});
+      const auto column = static_cast<int>(first + (within % width));
+      gpu_layout::token_run tokens{0, column * Tokens, tiling.tokens};
+      if constexpr (Runs) {
+        tokens = tiling.runs.runs[column];
+        tokens = {agreed(tokens.matrix), agreed(tokens.first), agreed(tokens.end)};
+      }
+      work(place{(pairs() ? (2 * row) + rank() : row) * warps(), tokens});
     }
   }
 
@@ -82,10 +95,11 @@ class linear_block {
     ring_cursor cursor = fetch([] {},
                                [&](const place& at, int chunk, int slot) {
                                  const int column = chunk * (gpu_layout::chunk_bytes / 8);
+                                 const int tile = (at.tokens.matrix * tiling.runs.tiles_each) + at.first_tile;
                                  filled(slot).arrive_expecting(tiling.stage_bytes);
                                  if (tiling.token_tiles > 1)
-                                   return copy_box(weights(slot), map, at.first_tile, column, filled(slot));
-                                 copy_box(weights(slot), map, at.first_tile, column, filled(slot), policy);
+                                   return copy_box(weights(slot), map, tile, column, filled(slot));
+                                 copy_box(weights(slot), map, tile, column, filled(slot), policy);
                                });
     let_next_kernel_start();  // With the last weights under way, the memory bus is the next kernel's.
     if (!pairs()) return;
@@ -100,9 +114,10 @@ class linear_block {
     fetch([] { wait_for_inputs(); },
           [&](const place& at, int chunk, int slot) {
             const int column = chunk * gpu_layout::chunk_columns;
-            if (!pairs()) return copy_box(inputs(slot), map, at.first_token, column, filled(slot));
+            if (!pairs()) return copy_box(inputs(slot), map, at.tokens.first, column, filled(slot));
             const int first = rank() * (Tokens / 2);
-            copy_box_to_pair(inputs(slot) + (first * 128), map, at.first_token + first, column, filled(slot));
+            copy_box_to_pair(inputs(slot) + (first * 128), map, at.tokens.first + first, column,
+                             filled(slot));
           });
   }
 
@@ -113,8 +128,8 @@ class linear_block {
 
   /// Where a group's part of a tile belongs.
   [[nodiscard]] __device__ tile_site site_of(const place& at, int group) const {
-    const int first = at.first_token + (first_slice() * tiling.owned_tokens);
-    const int end = min(min(first + tiling.owned_tokens, at.first_token + Tokens), tiling.tokens);
+    const int first = at.tokens.first + (first_slice() * tiling.owned_tokens);
+    const int end = min(min(first + tiling.owned_tokens, at.tokens.first + Tokens), at.tokens.end);
     return {staging(group), at.first_tile + (group * warp_group::warps), first, end - first};
   }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 
@@ -37,6 +38,17 @@ struct few_geometry {
   int round_tiles = 0;  ///< Tiles that are summed between two barriers, and then finished together.
 };
 
+/// Where the blocks with one `blockIdx.y` find their matrix and their rows.
+struct few_site {
+  int first_tile = 0;
+  int input_row = 0;
+  int output_row = 0;
+};
+
+struct whole_weight {
+  __device__ few_site operator()(int /*index*/) const { return {}; }
+};
+
 /// Adds the products of `Chunks` chunks of weights, and of inputs whose rows ldmatrix finds from `inputs`.
 template <int Chunks, class T>
 __device__ void multiply_chunks(float (&sums)[4], const uint4* weights, const T* inputs) {
@@ -61,9 +73,10 @@ __device__ inline float add_slices(const float* sums) {
 }
 
 /// `Tokens` is 1, which gets the shortest code, or else the most that there may be.
-template <class T, int Tokens, class Tail>
+template <class T, int Tokens, class Tail, class Sites>
 __global__ __launch_bounds__(slice_threads, Tokens == 1 ? 4 : 2) void linear_few_kernel(
-    const __grid_constant__ linear_call<Tail> call, const __grid_constant__ few_geometry geometry) {
+    const __grid_constant__ linear_call<Tail> call, const __grid_constant__ few_geometry geometry,
+    const __grid_constant__ Sites site_of) {
   using namespace gpu_layout;
   __shared__ std::uint64_t barriers[slices][few_tuning::ring_slots];
   std::byte* const shared = dynamic_shared();
@@ -74,11 +87,12 @@ __global__ __launch_bounds__(slice_threads, Tokens == 1 ? 4 : 2) void linear_few
   const int tokens = Tokens == 1 ? 1 : geometry.tokens;
 
   // Work that needs no input.
+  const few_site site = site_of(static_cast<int>(blockIdx.y));
   const column_slice slice(call.weight.columns, warp);
   const int chunks = chunks_of(slice.count);
   const std::int64_t tile_bytes = static_cast<std::int64_t>(chunks_of(call.weight.columns)) * chunk_bytes;
   weight_stream stream(
-      {static_cast<const std::byte*>(call.weight.data) + (first_tile * tile_bytes) +
+      {static_cast<const std::byte*>(call.weight.data) + ((site.first_tile + first_tile) * tile_bytes) +
            (slice.first / chunk_columns * chunk_bytes),
        chunks * chunk_bytes, ceil_div(geometry.tiles - first_tile, tile_step), tile_step * tile_bytes},
       shared + (warp * geometry.slots * weight_stream::piece_bytes), barriers[warp], geometry.slots);
@@ -97,7 +111,7 @@ __global__ __launch_bounds__(slice_threads, Tokens == 1 ? 4 : 2) void linear_few
   // In each round, thread [tile][token][row] finishes one value.
   const int per_tile = output_column<T, Tail>::per_tile(call);
   const int own_row = thread_index() % tile_rows;
-  const int own_token = thread_index() / tile_rows % tokens;
+  const int own_token = site.output_row + (thread_index() / tile_rows % tokens);
   const int own_tile = thread_index() / tile_rows / tokens;
   const bool finishes = own_tile < geometry.round_tiles && own_row < per_tile;
   const auto column_of = [&](int round_start) {
@@ -110,7 +124,7 @@ __global__ __launch_bounds__(slice_threads, Tokens == 1 ? 4 : 2) void linear_few
       reinterpret_cast<T*>(shared + geometry.window_offset) + (warp * tokens * geometry.window_stride);
   const T* const fragment_row =
       window + (min(lane % 8, tokens - 1) * geometry.window_stride) + (lane / 8 * 8);
-  const T* const input = call.input.template row<T>(0) + slice.first;
+  const T* const input = call.input.template row<T>(site.input_row) + slice.first;
   const auto request_window = [&](int first_chunk) {
     const int first = first_chunk * chunk_columns;
     const int end = min(first_chunk + geometry.window_chunks, chunks) * chunk_columns;
@@ -184,14 +198,18 @@ __global__ __launch_bounds__(slice_threads, Tokens == 1 ? 4 : 2) void linear_few
   }
 }
 
-template <class T, class Tail>
-void launch_linear_few(const linear_call<Tail>& call, int tokens, launcher& queue) {
+/// With several `sites`, each has one token.
+template <class T, class Tail, class Sites = whole_weight>
+void launch_linear_few(const linear_call<Tail>& call, int tokens, launcher& queue, int sites = 1,
+                       const Sites& site_of = {}) {
   using namespace gpu_layout;
   using tuning = few_tuning;
   constexpr int piece_chunks = weight_stream::piece_chunks;
-  few_geometry geometry{.tokens = tokens, .tiles = ceil_div(call.weight.rows, tile_rows)};
-  const bool small = std::int64_t{call.weight.rows} * call.weight.columns * 2 <= tuning::small_bytes;
-  const int tiles_per_block = ceil_div(geometry.tiles, queue.processors() * (small ? 2 : 1));
+  few_geometry geometry{.tokens = tokens, .tiles = tiles_of(call)};
+  const bool small =
+      std::int64_t{sites} * geometry.tiles * tile_rows * call.weight.columns * 2 <= tuning::small_bytes;
+  const int tiles_per_block =
+      ceil_div(geometry.tiles, std::max(1, queue.processors() * (small ? 2 : 1) / sites));
   const int slice_chunks = slice_chunks_of(call.weight.columns);
 
   // A norm needs whole rows. Otherwise a long slice passes through the window in parts.
@@ -216,10 +234,12 @@ void launch_linear_few(const linear_call<Tail>& call, int tokens, launcher& queu
   geometry.window_offset = geometry.slots * slot_bytes;
   geometry.norm_offset = geometry.window_offset + window_bytes;
   geometry.partial_offset = geometry.norm_offset + norm_bytes;
+  constexpr int most_tokens = std::same_as<Sites, whole_weight> ? few_tokens : 1;
   queue.launch(
-      tokens == 1 ? &linear_few_kernel<T, 1, Tail> : &linear_few_kernel<T, few_tokens, Tail>,
-      {dim3(ceil_div(geometry.tiles, tiles_per_block)), slice_threads, geometry.window_offset + other_bytes},
-      call, geometry);
+      tokens == 1 ? &linear_few_kernel<T, 1, Tail, Sites> : &linear_few_kernel<T, most_tokens, Tail, Sites>,
+      {dim3(ceil_div(geometry.tiles, tiles_per_block), sites), slice_threads,
+       geometry.window_offset + other_bytes},
+      call, geometry, site_of);
 }
 
 }  // namespace stagecraft::cuda_kernels

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "stagecraft/kernels/cuda/launch.cuh"
+#include "stagecraft/kernels/cuda/linear_tiling.hpp"
 #include "stagecraft/kernels/cuda/tile_output.cuh"
 
 /// A linear for many tokens on mma.sync, for GPUs without wgmma. It adds in the order of `linear_few`.
@@ -42,18 +43,26 @@ __device__ void multiply_chunk(float (&sums)[Groups][4], const uint4* weights, c
 /// Empty when it is compiled for sm_90a.
 template <class T, class Tile, class Tail>
 __global__ __launch_bounds__(Tile::threads) void linear_many_kernel(
-    [[maybe_unused]] const __grid_constant__ linear_call<Tail> call, [[maybe_unused]] int tokens) {
+    [[maybe_unused]] const __grid_constant__ linear_call<Tail> call, [[maybe_unused]] int tokens,
+    [[maybe_unused]] const __grid_constant__ run_list runs) {
 #ifndef __CUDA_ARCH_FEAT_SM90_ALL
   using namespace gpu_layout;
   let_next_kernel_start();
   std::byte* const shared = dynamic_shared();
   const int warp = warp_index();
-  const int first_token = static_cast<int>(blockIdx.x) * Tile::tokens;
+  const auto column_tile = static_cast<int>(blockIdx.x);
+  token_run own{0, column_tile * Tile::tokens, tokens};
+  if (runs.runs != nullptr) {
+    wait_for_inputs();
+    if (column_tile >= *runs.count) return;
+    own = runs.runs[column_tile];
+  }
+  const int first_token = own.first;
   const int chunks = chunks_of(call.weight.columns);
   const int slice_chunks = slice_chunks_of(call.weight.columns);
   // A warp past the last tile repeats it, and stores nothing.
-  const std::int64_t tile =
-      min((static_cast<int>(blockIdx.y) * Tile::warps) + warp, ceil_div(call.weight.rows, tile_rows) - 1);
+  const std::int64_t tile = (own.matrix * runs.tiles_each) +
+                            min((static_cast<int>(blockIdx.y) * Tile::warps) + warp, tiles_of(call) - 1);
   const uint4* const weights =
       static_cast<const uint4*>(call.weight.data) + (tile * chunks * 4 * warp_size) + lane_index();
 
@@ -75,7 +84,7 @@ __global__ __launch_bounds__(Tile::threads) void linear_many_kernel(
 #pragma unroll
       for (int i = 0; i < Tile::tokens * 8 / Tile::threads; ++i) {
         const int token = (thread_index() / 8) + (i * Tile::threads / 8);
-        const bool valid = first_token + token < tokens && column < call.weight.columns;
+        const bool valid = first_token + token < own.end && column < call.weight.columns;
         copy_async(stage_of(chunk) + swizzled_offset(token, part),
                    valid ? call.input.template row<T>(first_token + token) + column : call.input.data, valid);
       }
@@ -105,23 +114,27 @@ __global__ __launch_bounds__(Tile::threads) void linear_many_kernel(
   store_tile<T>(call, totals,
                 {shared + (group * Tile::input_bytes),
                  (static_cast<int>(blockIdx.y) * Tile::warps) + (group * warp_group::warps), first_token,
-                 min(Tile::tokens, tokens - first_token)});
+                 min(Tile::tokens, own.end - first_token)});
 #endif
 }
 
+/// A run may have up to 64 tokens.
 template <class T, class Tail>
-void launch_linear_many(const linear_call<Tail>& call, int tokens, launcher& queue) {
+void launch_linear_many(const linear_call<Tail>& call, int tokens, launcher& queue,
+                        const run_list& runs = {}) {
   using large = many_tile<8, 128, 5>;
   using small = many_tile<4, 64, 6>;
   const auto grid = [&]<class Tile>(Tile) {
-    return dim3(ceil_div(tokens, Tile::tokens), ceil_div(call.weight.rows, Tile::rows));
+    return dim3(runs.runs != nullptr ? runs.most : ceil_div(tokens, Tile::tokens),
+                ceil_div(tiles_of(call), Tile::warps));
   };
   const auto launch = [&]<class Tile>(Tile tile) {
     queue.launch(linear_many_kernel<T, Tile, Tail>, {grid(tile), Tile::threads, Tile::shared_bytes}, call,
-                 tokens);
+                 tokens, runs);
   };
   const bool fills_gpu = static_cast<int>(grid(large{}).x * grid(large{}).y) * 3 >= queue.processors() * 2;
-  if (tokens > small::tokens && fills_gpu && large::shared_bytes <= queue.shared_bytes()) {
+  if (runs.runs == nullptr && tokens > small::tokens && fills_gpu &&
+      large::shared_bytes <= queue.shared_bytes()) {
     launch(large{});
   } else {
     launch(small{});

@@ -6,6 +6,12 @@
 
 namespace stagecraft::cuda_kernels {
 
+/// The tiles of one matrix. A weight may stack several.
+template <class Tail>
+__host__ __device__ int tiles_of(const linear_call<Tail>& call) {
+  return ceil_div(call.output.width, call.tail.paired ? 8 : gpu_layout::tile_rows);
+}
+
 /// One column of a linear's output, from its sums to its store. A tile of 16 weight rows makes 16 columns,
 /// or 8 if it is paired: then the partner of row `r` is row `r + 8`.
 template <class T, class Tail>

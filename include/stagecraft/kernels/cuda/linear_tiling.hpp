@@ -12,6 +12,15 @@ namespace stagecraft::cuda_kernels {
 /// The tails that have code of their own. `residual` includes doing nothing.
 enum class tail_kind : std::uint8_t { residual, silu_gate, logits, other };
 
+/// Runs in the device's memory, each of which takes the place of a tile of tokens. Null for a plain linear.
+struct run_list {
+  const gpu_layout::token_run* runs = nullptr;
+  const int* count = nullptr;
+  int most = 0;  ///< A bound on the count.
+  int longest = 0;
+  int tiles_each = 0;  ///< From one matrix to the next.
+};
+
 /// How `hopper_linear` divides a product. No choice here changes a bit of the result.
 struct tile_choice {
   int width = 0;        ///< The tokens of a tile.
@@ -51,6 +60,7 @@ struct linear_tiling : tile_choice {
   int inbox_bytes = split > 1 ? groups * owned_tokens * split * 256 : 0;
   int stage_bytes = (width + (groups * 64)) * 128;
   int stages = 0;
+  run_list runs;  ///< Only with no cluster, and the tail `other`.
 
   linear_tiling(const tile_choice& choice, tail_kind kind, const weight_view& weight, int count,
                 int processors, int shared_limit)
