@@ -153,9 +153,9 @@ raw_tensors scaled_weights(const config& file, std::mt19937& random) {
   return tensors;
 }
 
-class Twins : public testing::TestWithParam<std::tuple<std::string, int>> {};
+class RandomShapes : public testing::TestWithParam<std::tuple<std::string, int>> {};
 
-TEST_P(Twins, AgreeOnRandomShapes) {
+TEST_P(RandomShapes, AgreeWithTheTwins) {
   const std::string backend = std::get<0>(GetParam());
   if (!problem_with(backend).empty()) GTEST_SKIP() << problem_with(backend);
   const int seed = std::get<1>(GetParam());
@@ -201,7 +201,9 @@ TEST_P(Twins, AgreeOnRandomShapes) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Gpu, Twins, testing::Combine(testing::Values("float16"), testing::Range(0, 12)));
-INSTANTIATE_TEST_SUITE_P(Cpu, Twins, testing::Combine(testing::Values("cpu_float16"), testing::Range(0, 4)));
+INSTANTIATE_TEST_SUITE_P(Gpu, RandomShapes,
+                         testing::Combine(testing::Values("float16"), testing::Range(0, 12)));
+INSTANTIATE_TEST_SUITE_P(Cpu, RandomShapes,
+                         testing::Combine(testing::Values("cpu_float16"), testing::Range(0, 4)));
 
 }  // namespace models_test
