@@ -24,8 +24,9 @@ struct expert_picks {
   }
   [[nodiscard]] __device__ float share(int row, int choice) const {
     const route_row own(routes, row);
-    return own.experts[choice] >= 0 && own.experts[choice] < static_cast<float>(experts) ? own.shares[choice]
-                                                                                         : NAN;
+    const float index = own.experts[choice];
+    const float share = own.shares[choice];
+    return index >= 0 && index < static_cast<float>(experts) ? share : NAN;
   }
 
  private:

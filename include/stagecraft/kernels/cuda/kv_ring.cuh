@@ -28,7 +28,7 @@ class ring_barriers {
   __device__ ring_barriers(storage& words, int writer_arrivals, int reading_warps) : barriers_(words) {
     if (thread_index() >= most_slots) return;
     full(thread_index()).init(writer_arrivals);
-    empty(thread_index()).init(reading_warps);
+    empty(thread_index()).init(reading_warps * warp_size);
     publish_to_async();
   }
 
@@ -38,11 +38,8 @@ class ring_barriers {
   __device__ void wait_until_full(const ring_cursor& at) const { full(at.slot).wait(at.phase); }
   __device__ void wait_until_empty(const ring_cursor& at) const { empty(at.slot).wait(at.phase ^ 1); }
 
-  /// Each reading warp calls this when it has done with the slot.
-  __device__ void release(int slot) const {
-    __syncwarp();
-    if (lane_index() == 0) empty(slot).arrive();
-  }
+  /// Each reading thread calls this when it has done with the slot.
+  __device__ void release(int slot) const { empty(slot).arrive(); }
 
  private:
   barrier_array barriers_;

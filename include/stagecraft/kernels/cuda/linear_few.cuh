@@ -145,8 +145,7 @@ __global__ __launch_bounds__(slice_threads, Tokens == 1 ? 4 : 2) void linear_few
   request_window(0);
   float residual = output.exists(call) ? output.residual(call, own_token) : 0;
   finish_copies();
-  if (call.norm.enabled)
-    normalize(window, norm_weight, norm_bias, window);  // A lane reads only what it copied.
+  if (call.norm.enabled) normalize(window, norm_weight, norm_bias, window);
   __syncwarp();
 
   int window_start = 0;

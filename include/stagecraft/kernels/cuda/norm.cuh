@@ -25,7 +25,8 @@ struct column_slice {
   }
 };
 
-/// Normalises up to `Rows` rows. All eight warps take part, each with its own slice of the columns.
+/// Normalises up to `Rows` rows. All eight warps take part, each with its own slice of the columns, and each
+/// lane with one row. A slice is summed in 32 chains, of every 32nd vector, and those as `warp_sum` adds.
 template <class T, int Rows>
 class block_norm {
  public:
@@ -35,80 +36,81 @@ class block_norm {
         inverse_width_(1 / static_cast<float>(width)),
         warp_(warp),
         count_(count),
-        rows_(rows),
-        stride_(stride) {}
+        has_row_(row() < rows),
+        offset_(min(row(), rows - 1) * stride) {}
 
-  /// All pointers are to this warp's slice. `output` may be `input`.
+  /// All pointers are to this warp's slice, as its lanes have copied it. `output` may be `input`.
   __device__ void operator()(const T* input, const T* weight, const T* bias, T* output) const {
     __shared__ partial_sums partial[2];
-    float mean[Rows] = {};
-    float scale[Rows];
+    if constexpr (Rows > 1) __syncwarp();
+    float mean = 0;
     if (settings_.centred)
-      average(input, partial[0], mean, [](int, float sum, float value) { return sum + value; });
-    average(input, partial[1], scale,
-            [&](int row, float sum, float value) { return fmaf(value - mean[row], value - mean[row], sum); });
-#pragma unroll
-    for (float& value : scale) value = rsqrtf(value + settings_.epsilon);
+      mean = average(input, partial[0], [](float sum, float value) { return sum + value; });
+    const float scale =
+        rsqrtf(average(input, partial[1],
+                       [&](float sum, float value) { return fmaf(value - mean, value - mean, sum); }) +
+               settings_.epsilon);
+    if (!has_row_) return;
 
-#pragma unroll 1
-    for (int column = lane_index() * 8; column < count_; column += warp_size * 8) {
+#pragma unroll together
+    for (int column = first_column(); column < count_; column += row_lanes * 8) {
       float weights[8];
       float biases[8] = {};
+      float values[8];
       load8(weight + column, weights);
-#pragma unroll
-      for (float& value : weights) value += settings_.weight_offset;
       if (settings_.bias != nullptr) load8(bias + column, biases);
+      load8(input + offset_ + column, values);
 #pragma unroll
-      for (int row = 0; row < Rows; ++row) {
-        float values[8];
-        load8(input + offset_of(row) + column, values);
-#pragma unroll
-        for (int i = 0; i < 8; ++i)
-          values[i] = fmaf((values[i] - mean[row]) * scale[row], weights[i], biases[i]);
-        if (row < rows_) store8(output + offset_of(row) + column, values);
-      }
+      for (int i = 0; i < 8; ++i)
+        values[i] = fmaf((values[i] - mean) * scale, weights[i] + settings_.weight_offset, biases[i]);
+      store8(output + offset_ + column, values);
     }
   }
 
  private:
   using partial_sums = float4[Rows][2];
   static_assert(gpu_layout::slices == 8);
+  static constexpr int row_lanes = warp_size / Rows;
+  static constexpr int together = (Rows + 1) / 2;  ///< Vectors that a lane loads before it needs the first.
 
-  /// Rows past the last repeat it, which keeps the loops free of branches.
-  [[nodiscard]] __device__ int offset_of(int row) const { return min(row, rows_ - 1) * stride_; }
+  __device__ static int row() { return lane_index() / row_lanes; }
+  __device__ static int first_column() { return lane_index() % row_lanes * 8; }
 
-  __device__ void average(const T* input, partial_sums& partial, float (&result)[Rows], auto add) const {
-    float sums[Rows] = {};
+  __device__ float average(const T* input, partial_sums& partial, auto add) const {
+    float chains[Rows] = {};
 #pragma unroll 1
-    for (int column = lane_index() * 8; column < count_; column += warp_size * 8) {
+    for (int start = first_column(); start < count_; start += warp_size * 8) {
 #pragma unroll
-      for (int row = 0; row < Rows; ++row) {
+      for (int chain = 0; chain < Rows; ++chain) {
+        const int column = start + (chain * row_lanes * 8);
+        if (chain == together && column >= count_) break;
         float values[8];
-        load8(input + offset_of(row) + column, values);
+        load8(input + offset_ + (column < count_ ? column : start), values);
+        float sum = chains[chain];
 #pragma unroll
-        for (const float value : values) sums[row] = add(row, sums[row], value);
+        for (const float value : values) sum = add(sum, value);
+        if (column < count_) chains[chain] = sum;
       }
     }
 #pragma unroll
-    for (int row = 0; row < Rows; ++row) {
-      const float sum = warp_sum(sums[row]);
-      if (lane_index() == 0) reinterpret_cast<float*>(partial[row])[warp_] = sum;
-    }
-    __syncthreads();
+    for (int distance = Rows / 2; distance > 0; distance /= 2) {
 #pragma unroll
-    for (int row = 0; row < Rows; ++row) {
-      const float4 a = partial[row][0];
-      const float4 b = partial[row][1];
-      result[row] = __fmul_rn(((a.x + a.y) + (a.z + a.w)) + ((b.x + b.y) + (b.z + b.w)), inverse_width_);
+      for (int chain = 0; chain < distance; ++chain) chains[chain] += chains[chain + distance];
     }
+    const float sum = warp_sum<row_lanes>(chains[0]);
+    if (first_column() == 0) reinterpret_cast<float*>(partial[row()])[warp_] = sum;
+    __syncthreads();
+    const float4 a = partial[row()][0];
+    const float4 b = partial[row()][1];
+    return __fmul_rn(((a.x + a.y) + (a.z + a.w)) + ((b.x + b.y) + (b.z + b.w)), inverse_width_);
   }
 
   const norm_settings& settings_;
   float inverse_width_;
   int warp_;
   int count_;
-  int rows_;
-  int stride_;
+  bool has_row_;
+  int offset_;  ///< A lane without a row sums the last.
 };
 
 template <class T, int Rows>

@@ -8,10 +8,11 @@
 /// and `l / 4 + 8` (elements 2 and 3), at columns `2 * (l % 4)` and the next.
 namespace stagecraft::cuda_kernels {
 
-/// Every lane gets the sum, added in one fixed order.
-__device__ inline float warp_sum(float value) {
+/// Every lane gets the sum of its run of `Lanes`, added in one fixed order.
+template <int Lanes = warp_size>
+__device__ float warp_sum(float value) {
 #pragma unroll
-  for (int distance = warp_size / 2; distance > 0; distance /= 2)
+  for (int distance = Lanes / 2; distance > 0; distance /= 2)
     value += __shfl_xor_sync(all_lanes, value, distance);
   return value;
 }
