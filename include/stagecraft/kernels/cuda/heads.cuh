@@ -139,15 +139,6 @@ __global__ __launch_bounds__(head_octet<T, Slots>::warps* warp_size,
       call.cache.keys == nullptr
           ? 0
           : call.cache.offset(batch.pages_of(sequence), position / 8 * 8, 0) + (position % 8 * 8);
-  // After a GEMM the block cannot start early, so its first heads load while it works out the turns.
-  const int warp = warp_index();
-  const int all_heads = call.shape.heads + (2 * call.shape.kv_heads);
-  const auto load = [&](int head) {
-    return octet(call.input.row<T>(token) + (head * size), head < all_heads ? size : 0);
-  };
-  int head = (static_cast<int>(blockIdx.y) * octet::warps) + warp;
-  wait_for_inputs();
-  octet values = load(head);
 #pragma unroll 1
   for (int pair = thread_index() / 8; pair < rotary.pairs; pair += octet::warps * 4) {
     const auto [cosine, sine] =
@@ -158,12 +149,16 @@ __global__ __launch_bounds__(head_octet<T, Slots>::warps* warp_size,
     turns.sines[lane_index() % 8][rotary.second_of(pair)] = sine;
   }
   __syncthreads();
+  wait_for_inputs();
 
   const int first_key = call.shape.heads;
   const int first_value = first_key + call.shape.kv_heads;
+  const int warp = warp_index();
   const bool exists = token == wanted_token;
 #pragma unroll 1
-  for (; head < all_heads; values = load(head += static_cast<int>(gridDim.y) * octet::warps)) {
+  for (int head = (static_cast<int>(blockIdx.y) * octet::warps) + warp;
+       head < first_value + call.shape.kv_heads; head += static_cast<int>(gridDim.y) * octet::warps) {
+    octet values(call.input.row<T>(token) + (head * size), size);
     const bool is_value = head >= first_value;
     if (!is_value) {
       const void* weight = head < first_key ? call.transform.query_norm : call.transform.key_norm;

@@ -22,7 +22,7 @@ struct few_tuning {
   static constexpr int round_tiles = 4;      ///< Qwen3 0.6B: 0.616 ms, and 0.649 with one.
   /// A weight up to this size gets two blocks a processor. SmolLM2 135M: 0.372 ms, and 0.398 with one.
   static constexpr std::int64_t small_bytes = 4 << 20;
-  static constexpr int window_bytes = 4096;
+  static constexpr int window_bytes = 8192;  ///< Qwen3 0.6B with eight tokens: 0.88 ms, and 0.94 with half.
 };
 
 /// How a launch divides its work and its shared memory.

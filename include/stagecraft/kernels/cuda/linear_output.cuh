@@ -12,6 +12,22 @@ __host__ __device__ int tiles_of(const linear_call<Tail>& call) {
   return ceil_div(call.output.width, call.tail.paired ? 8 : gpu_layout::tile_rows);
 }
 
+/// Applies a tail to eight neighbouring values, and stores them from `column` on.
+template <class T, class Tail>
+__device__ void finish_vector(const Tail& tail, const T* given, const T* given_partners, const tensor& output,
+                              int row, int column) {
+  float values[8];
+  float partners[8];
+  float residuals[8] = {};
+  if (tail.residual.width > 0) load8(tail.residual.template row<T>(row) + column, residuals);
+  load8(given, values);
+  load8(given_partners, partners);
+#pragma unroll
+  for (int i = 0; i < 8; ++i)
+    values[i] = tail(values[i], partners[i], residuals[i], [](float exact) { return round_to<T>(exact); });
+  store8(output.row<T>(row) + column, values);
+}
+
 /// One column of a linear's output, from its sums to its store. A tile of 16 weight rows makes 16 columns,
 /// or 8 if it is paired: then the partner of row `r` is row `r + 8`.
 template <class T, class Tail>

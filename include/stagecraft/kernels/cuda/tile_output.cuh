@@ -85,18 +85,8 @@ __device__ void store_vectors(const linear_call<Tail>& call, const float (&sums)
     const auto staged = [&](int index) {
       return reinterpret_cast<const T*>(site.staging + swizzled_offset(token, index));
     };
-    float values[8];
-    float partners[8];
-    float residuals[8] = {};
-    if (call.tail.residual.width > 0)
-      load8(call.tail.residual.template row<T>(site.first_token + token) + column, residuals);
-    load8(staged(paired ? 2 * part : part), values);
-    load8(staged(paired ? (2 * part) + 1 : part), partners);
-#pragma unroll
-    for (int i = 0; i < 8; ++i)
-      values[i] =
-          call.tail(values[i], partners[i], residuals[i], [](float exact) { return round_to<T>(exact); });
-    store8(call.output.template row<T>(site.first_token + token) + column, values);
+    finish_vector(call.tail, staged(paired ? 2 * part : part), staged(paired ? (2 * part) + 1 : part),
+                  call.output, site.first_token + token, column);
   }
 }
 

@@ -41,8 +41,10 @@ class weight_stream {
   /// Asks L2 for the next `pieces` that the ring has no room for.
   __device__ void prefetch([[maybe_unused]] int pieces) const {
 #if __CUDA_ARCH__ >= 900
-    if (lane_index() >= pieces || share_.tiles == 0) return;
+    if (share_.tiles == 0) return;
     const int per_run = ceil_div(share_.run_bytes, piece_bytes);
+    if ((offset_ / piece_bytes) + pieces >= share_.tiles * per_run) let_next_kernel_start();
+    if (lane_index() >= pieces) return;
     const int piece = (offset_ / piece_bytes) + lane_index();
     const int tile = piece / per_run;
     const int offset = piece % per_run * piece_bytes;
