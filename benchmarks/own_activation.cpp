@@ -19,7 +19,7 @@ int main(int argc, char** argv) try {
   std::vector<language_model> models;
   models.push_back(load_random<llama>(file, options));
   models.push_back(load_random<guide::hard_swish_llama>(file, options));
-  const int tokens = models.front().info().backend == stagecraft::cuda::name ? 128 : 4;
+  const int tokens = models.front().info().backend == stagecraft::cuda::name ? 32 : 4;
   std::vector<double> ratios(201);
   for (double& ratio : ratios) {
     // Each goes first as often as it goes last.

@@ -20,25 +20,30 @@ check() {
   local output status=0
   output=$(compute-sanitizer --error-exitcode 1 --tool "$@" 2>&1) || status=$?
   if ((status)); then head -n 40 <<<"$output"; fi
-  echo "$1 ${2##*/}: $(tail -n 1 <<<"$output")"
+  echo "$1: $(tail -n 1 <<<"$output")"
   return "$status"
 }
 
 jobs=()
-for tool in memcheck initcheck synccheck; do
-  check $tool "$bin/test_models" --gtest_filter='*Prefill*llama_bf*:*Scores*gpt2_float16:*Decode*qwen3_bf*' &
-  jobs+=($!)
-done
-check memcheck "$bin/test_kernels" --gtest_filter='GpuAttention.*:*GpuLinear*:-*Segments*:*Past32*' &
+models=("$bin/test_models" --gtest_filter='*Prefill*llama_bf*:*Scores*gpt2_float16:*Decode*qwen3_bf*:*Decode*qwen3_moe_bf*')
+check memcheck "${models[@]}" &
+jobs+=($!)
+check synccheck --num-cuda-barriers 64 "${models[@]}" &
+jobs+=($!)
+check memcheck "$bin/test_kernels" --gtest_filter='GpuAttention.*:*GpuLinear*:*GpuExperts*:-*Segments*:*Past32*' &
 jobs+=($!)
 check memcheck "$bin/test_api" --gtest_filter='*Requests.[BT]*float16:*ACachedPrefix*float16' &
 jobs+=($!)
 # racecheck is too slow for more than a few steps.
-check racecheck "$bin/test_kernels" --gtest_filter='GpuAttention.Small' &
+check racecheck "$bin/test_kernels" --gtest_filter='GpuAttention.Small:*GpuExperts*/100x2of8' &
 jobs+=($!)
 for family in llama qwen3 gpt2; do
-  check racecheck "$bin/stagecraft" generate --backend cuda --model tests/fixtures/$family --max-tokens 3 \
-    --temperature 1 --top-p 0.9 --prompt "the cat sat on the mat today" &
+  generate=("$bin/stagecraft" generate --backend cuda --model "tests/fixtures/$family" --max-tokens 3
+    --temperature 1 --top-p 0.9 --prompt "the cat sat on the mat today")
+  check racecheck "${generate[@]}" &
+  jobs+=($!)
+  # initcheck does not see what the GEMM stores through the copy engine, so these steps are too small for it.
+  check initcheck "${generate[@]}" --max-batch-tokens 8 &
   jobs+=($!)
 done
 status=0

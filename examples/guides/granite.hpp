@@ -12,12 +12,6 @@ namespace guide {
 
 using namespace stagecraft;
 
-struct times {
-  float factor = 1;
-
-  STAGECRAFT_HOST_DEVICE float operator()(float x) const { return x * factor; }
-};
-
 struct granite_config : llama_config {
   times embedding, attention_scale, residual, logits;
 };

@@ -33,11 +33,6 @@ class weight_loader {
     return static_cast<int>(std::clamp<std::uint64_t>(bytes / piece_bytes, 1, std::min(threads, 8)));
   }
 
-  /// Throws, naming the tensor, if it is missing.
-  [[nodiscard]] element_type stored_type(const std::string& name) const {
-    return source_.info(names_.find(source_, name)).type;
-  }
-
   /// Throws, naming the tensor, if one is missing or has another shape. Reads no data.
   void check(const weight_request& request) const {
     for (const weight_part& part : request.parts) {
