@@ -171,6 +171,20 @@ TEST_P(GpuLinear, EveryTilingGivesTheBitsOfDecode) {
   }
 }
 
+TEST(FewTokens, EveryWidthFitsTheSharedMemoryOfEveryGpu) {
+  const int any_bias = 0;
+  // What a block may have on sm_86, sm_80 and sm_90.
+  for (const int limit : std::array{99 * 1024, 163 * 1024, 227 * 1024}) {
+    const int widest_norm = gpu_layout::describe(element_type::f16, limit).widest_fused_norm;
+    for (int columns = 8; columns <= 65536; columns += 8) {
+      for (int i = 0; i < 2 * gpu_layout::few_tokens; ++i) {
+        const norm_settings norm{.bias = &any_bias, .enabled = i % 2 == 1 && columns <= widest_norm};
+        ASSERT_LE(plan_few(norm, 10000, columns, 1 + (i / 2), 1, 82, limit).shared_bytes + 1024, limit);
+      }
+    }
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(
     Shapes, GpuLinear,
     testing::Values(problem{.rows = 8, .columns = 8, .tokens = 9},

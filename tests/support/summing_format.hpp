@@ -24,7 +24,7 @@ class summing_format final : public output_format {
    public:
     explicit cursor(int vocabulary) : mask_((vocabulary + 31) / 32) {}
 
-    const std::uint32_t* allowed() override {
+    const std::uint32_t* allowed() noexcept override {
       mask_[0] = (0b1001001001U << (sum_ % 3)) % 1024;
       return mask_.data();
     }

@@ -85,6 +85,7 @@ struct batch_view : batch_shape {
   /// long as it is now.
   const int* planned_lengths = nullptr;
   /// [outputs], if `has_rules`. Of their `prompt` and `output` only the sizes are set; see `past_token`.
+  /// Only the `sample` operation may read their masks.
   const logit_rules* rules = nullptr;
   const token_id* history = nullptr;  ///< [page][page_tokens]: the tokens whose keys the cache holds.
   int page_tokens = 0;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "stagecraft/core/batch.hpp"
+#include "stagecraft/core/require.hpp"
 #include "stagecraft/dispatch/op_choices.hpp"
 #include "stagecraft/dispatch/resources.hpp"
 #include "stagecraft/kernels/common/logit_rules.hpp"
@@ -82,9 +83,11 @@ class model {
   /// Queues one step. Throws, and queues nothing, if the chunks pass a limit.
   virtual void submit(std::span<const chunk> chunks) = 0;
 
-  /// A step with late masks stops at its logits, and no other call may come before this one, except `wait`
-  /// and `top` for an older step. Queues the rest, with a mask for each such chunk; null allows every token.
-  virtual void draw(std::span<const std::uint32_t* const> /*masks*/) {}
+  /// A step with late masks stops at its logits. Once the step before has been waited for, and before any
+  /// other is submitted, this queues the rest, with a mask for each such chunk. Null allows every token.
+  virtual void draw(std::span<const std::uint32_t* const> /*masks*/) {
+    fail("this model takes no late masks");
+  }
 
   /// Waits for the oldest step, and returns its outputs in the order of its chunks.
   virtual std::vector<output_result> wait() = 0;

@@ -85,7 +85,7 @@ class format_cursor {
   virtual ~format_cursor() = default;
 
   /// The tokens that may come next, as `logit_rules::allowed`. Valid until `take`.
-  virtual const std::uint32_t* allowed() = 0;
+  virtual const std::uint32_t* allowed() noexcept = 0;
   /// Works out one mask that the next token may call for. False if none was left.
   virtual bool prepare() noexcept = 0;
   /// Moves past an allowed token. True if nothing can follow it.

@@ -75,6 +75,7 @@ class runner {
     bool drains = false;
     while (!drains && std::ssize(flights_) < model_->info().queue_depth && submit(drains)) {
     }
+    if (model_->info().queue_depth > 1 && !flights_.empty() && (drains || !masks_.empty())) prepare();
     if (!flights_.empty()) collect();
     while (drains && !flights_.empty()) collect();
     for (const auto& [owner, part] : std::exchange(traces_, {}))
@@ -132,9 +133,7 @@ class runner {
       if (part.late_mask)
         masks_.push_back(part.of->owner != nullptr ? part.of->owner->mask_of(*part.of) : nullptr);
     }
-    if (masks_.empty()) return;
-    model_->draw(masks_);
-    prepare();
+    if (!masks_.empty()) model_->draw(masks_);
   }
 
   /// Uses the start of a step that runs on a device. No result depends on how far it gets.
@@ -182,7 +181,7 @@ class runner {
   std::vector<std::unique_ptr<job>> ended_;
   std::deque<std::vector<outputs>> flights_;
   std::vector<chunk> chunks_;
-  std::vector<const std::uint32_t*> masks_;
+  std::vector<const std::uint32_t*> masks_;  ///< Of the oldest step.
   std::vector<std::pair<job*, chunk>> traces_;
   std::uint64_t steps_ = 0;
   std::uint64_t computed_tokens_ = 0;

@@ -84,7 +84,6 @@ class sampling_job final : public job {
     rules.prompt = {of.tokens.data(), prompt_length()};
     rules.biases = {biases.data(), static_cast<int>(biases.size())};
     rules.allowed = allowed_.empty() ? nullptr : allowed_.data();
-    if (options().format) rules.allowed = mask_of(of);
     return rules;
   }
 
@@ -94,6 +93,7 @@ class sampling_job final : public job {
     part.logprobs = options().logprobs.value_or(-1);
     part.rules = rules_of(of, made);
     part.late_mask = options().format && context().info.queue_depth > 1;
+    if (options().format && !part.late_mask) part.rules.allowed = mask_of(of);
   }
 
   /// The user's processor runs on the host, and so does the rest of this draw.
@@ -102,6 +102,7 @@ class sampling_job final : public job {
     std::vector<float> logits = raw;
     const std::span<const token_id> made = made_by(of);
     logit_rules rules = rules_of(of, static_cast<int>(made.size()));
+    if (options().format) rules.allowed = mask_of(of);
     rules.output = {made.data(), static_cast<int>(made.size())};
     native_kernels::apply_rules(rules, logits);
     options().processor(made, logits);

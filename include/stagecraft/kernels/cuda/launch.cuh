@@ -24,7 +24,8 @@ struct launch_shape {
 
 /// Whether a kernel may start while the one before still runs (programmatic dependent launch, on Hopper). In
 /// a chain, a kernel may write nothing before `wait_for_inputs`, and read only what no kernel of the chain
-/// writes: weights, the batch's arrays, and older keys and values. At least one of its blocks must wait.
+/// writes: weights, the batch's arrays, and older keys and values. If the kernel before it waits before it
+/// lets it start, it may also read that kernel's inputs. At least one of its blocks must wait.
 enum class chaining : bool { off, on };
 
 /// Launches kernels on one stream of the current device.

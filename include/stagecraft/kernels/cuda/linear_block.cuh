@@ -89,7 +89,8 @@ class linear_block {
     } while ((first += stride) < tiling.chunks);
   }
 
-  /// Weights need no input, so this warp runs ahead of the kernel before. It also starts each slot's count.
+  /// Without `Runs`, this warp needs no input and runs ahead of the kernel before. It also starts each slot's
+  /// count.
   __device__ void fetch_weights(const CUtensorMap& map) const {
     const std::uint64_t policy = read_once_policy();
     ring_cursor cursor = fetch([] {},

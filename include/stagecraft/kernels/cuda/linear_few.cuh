@@ -1,10 +1,10 @@
 #pragma once
 
-#include <algorithm>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
 
+#include "stagecraft/kernels/cuda/few_geometry.cuh"
 #include "stagecraft/kernels/cuda/linear_output.cuh"
 #include "stagecraft/kernels/cuda/norm.cuh"
 #include "stagecraft/kernels/cuda/weight_stream.cuh"
@@ -12,31 +12,6 @@
 /// A linear for up to eight tokens, which reads each weight once. A block takes a tile of 16 rows at a time,
 /// each of its warps one slice of the columns; the tokens are the eight columns of the tensor-core product.
 namespace stagecraft::cuda_kernels {
-
-/// Chosen on an H100 by whole decode steps; the times are for the Llama 3.2 1B shape unless they say.
-struct few_tuning {
-  /// 32 KiB each. With four, two large blocks cannot share a processor and leave another idle: 0.89 ms, and
-  /// 1.02 with three.
-  static constexpr int ring_slots = 4;
-  static constexpr int prefetch_pieces = 2;  ///< 0.878 ms, and 0.890 with none.
-  static constexpr int round_tiles = 4;      ///< Qwen3 0.6B: 0.616 ms, and 0.649 with one.
-  /// A weight up to this size gets two blocks a processor. SmolLM2 135M: 0.372 ms, and 0.398 with one.
-  static constexpr std::int64_t small_bytes = 4 << 20;
-  static constexpr int window_bytes = 8192;  ///< Qwen3 0.6B with eight tokens: 0.88 ms, and 0.94 with half.
-};
-
-/// How a launch divides its work and its shared memory.
-struct few_geometry {
-  int tokens = 0;
-  int tiles = 0;
-  int slots = 0;
-  int window_chunks = 0;  ///< The part of its slice of the input that a warp holds at once.
-  int window_stride = 0;  ///< Elements between tokens, padded so that they start in different banks.
-  int window_offset = 0;  ///< Bytes from the start of shared memory, where the rings are.
-  int norm_offset = 0;
-  int partial_offset = 0;
-  int round_tiles = 0;  ///< Tiles that are summed between two barriers, and then finished together.
-};
 
 /// Where the blocks with one `blockIdx.y` find their matrix and their rows.
 struct few_site {
@@ -86,8 +61,10 @@ __global__ __launch_bounds__(slice_threads, Tokens == 1 ? 4 : 2) void linear_few
   const int tile_step = static_cast<int>(gridDim.x);
   const int tokens = Tokens == 1 ? 1 : geometry.tokens;
 
-  // Work that needs no input.
+  // This may wait, and must do so before the stream lets the next kernel start.
   const few_site site = site_of(static_cast<int>(blockIdx.y));
+
+  // Work that needs no input.
   const column_slice slice(call.weight.columns, warp);
   const int chunks = chunks_of(slice.count);
   const std::int64_t tile_bytes = static_cast<std::int64_t>(chunks_of(call.weight.columns)) * chunk_bytes;
@@ -201,44 +178,12 @@ __global__ __launch_bounds__(slice_threads, Tokens == 1 ? 4 : 2) void linear_few
 template <class T, class Tail, class Sites = whole_weight>
 void launch_linear_few(const linear_call<Tail>& call, int tokens, launcher& queue, int sites = 1,
                        const Sites& site_of = {}) {
-  using namespace gpu_layout;
-  using tuning = few_tuning;
-  constexpr int piece_chunks = weight_stream::piece_chunks;
-  few_geometry geometry{.tokens = tokens, .tiles = tiles_of(call)};
-  const bool small =
-      std::int64_t{sites} * geometry.tiles * tile_rows * call.weight.columns * 2 <= tuning::small_bytes;
-  const int tiles_per_block =
-      ceil_div(geometry.tiles, std::max(1, queue.processors() * (small ? 2 : 1) / sites));
-  const int slice_chunks = slice_chunks_of(call.weight.columns);
-
-  // A norm needs whole rows. Otherwise a long slice passes through the window in parts.
-  const int fitting_chunks =
-      tuning::window_bytes / (tokens * chunk_columns * 2) / piece_chunks * piece_chunks;
-  geometry.window_chunks = call.norm.enabled ? slice_chunks : std::min(slice_chunks, fitting_chunks);
-  geometry.window_stride = (geometry.window_chunks * chunk_columns) + 8;
-  geometry.round_tiles =
-      std::min({tiles_per_block, tuning::round_tiles, slice_threads / (tokens * tile_rows)});
-  const int window_bytes = slices * tokens * geometry.window_stride * 2;
-  const int norm_bytes = call.norm.enabled ? call.weight.columns * (call.norm.bias != nullptr ? 4 : 2) : 0;
-  const int partial_buffers = geometry.round_tiles < tiles_per_block ? 2 : 1;
-  const int partial_bytes = partial_buffers * geometry.round_tiles * tokens * tile_rows * slices * 4;
-  const int other_bytes = window_bytes + norm_bytes + partial_bytes;
-
-  constexpr int slot_bytes = slices * weight_stream::piece_bytes;
-  constexpr int static_bytes = 1024;
-  geometry.slots = std::min({tuning::ring_slots, tiles_per_block * ceil_div(slice_chunks, piece_chunks),
-                             (queue.shared_bytes() - static_bytes - other_bytes) / slot_bytes});
-  require(geometry.slots > 0, "linear: a fused norm of width {} does not fit in shared memory",
-          call.weight.columns);
-  geometry.window_offset = geometry.slots * slot_bytes;
-  geometry.norm_offset = geometry.window_offset + window_bytes;
-  geometry.partial_offset = geometry.norm_offset + norm_bytes;
-  constexpr int most_tokens = std::same_as<Sites, whole_weight> ? few_tokens : 1;
+  const few_geometry geometry = plan_few(call.norm, tiles_of(call), call.weight.columns, tokens, sites,
+                                         queue.processors(), queue.shared_bytes());
+  constexpr int most_tokens = std::same_as<Sites, whole_weight> ? gpu_layout::few_tokens : 1;
   queue.launch(
       tokens == 1 ? &linear_few_kernel<T, 1, Tail, Sites> : &linear_few_kernel<T, most_tokens, Tail, Sites>,
-      {dim3(ceil_div(geometry.tiles, tiles_per_block), sites), slice_threads,
-       geometry.window_offset + other_bytes},
-      call, geometry, site_of);
+      {dim3(geometry.blocks, sites), slice_threads, geometry.shared_bytes}, call, geometry, site_of);
 }
 
 }  // namespace stagecraft::cuda_kernels

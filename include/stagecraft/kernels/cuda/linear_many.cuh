@@ -17,7 +17,6 @@ struct many_tile {
   static constexpr int tokens = Tokens;
   static constexpr int stages = Stages;
   static constexpr int threads = Warps * warp_size;
-  static constexpr int rows = Warps * gpu_layout::tile_rows;
   static constexpr int input_bytes = Tokens * 128;
   static constexpr int stage_bytes = input_bytes + (Warps * gpu_layout::chunk_bytes);
   static constexpr int shared_bytes = Stages * stage_bytes;

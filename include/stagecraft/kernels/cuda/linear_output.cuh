@@ -12,6 +12,11 @@ __host__ __device__ int tiles_of(const linear_call<Tail>& call) {
   return ceil_div(call.output.width, call.tail.paired ? 8 : gpu_layout::tile_rows);
 }
 
+/// Whether `finish_vector` can write it.
+__host__ __device__ inline bool has_vectors(const tensor& output) {
+  return output.type != element_type::f32 && output.width % 8 == 0;
+}
+
 /// Applies a tail to eight neighbouring values, and stores them from `column` on.
 template <class T, class Tail>
 __device__ void finish_vector(const Tail& tail, const T* given, const T* given_partners, const tensor& output,

@@ -130,8 +130,7 @@ template <class T, int Groups, class Tail>
 __device__ void store_tile(const linear_call<Tail>& call, const float (&sums)[Groups][4],
                            const tile_site& site) {
 #if __CUDA_ARCH__ >= 900
-  if (call.output.type != element_type::f32 && call.output.width % 8 == 0)
-    return store_vectors<T>(call, sums, site);
+  if (has_vectors(call.output)) return store_vectors<T>(call, sums, site);
 #endif
   store_elements<T>(call, sums, site);
 }

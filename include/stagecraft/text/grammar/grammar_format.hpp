@@ -65,7 +65,7 @@ class grammar_format final : public output_format, public std::enable_shared_fro
       mask_ = cache_->masks.mask(state_);
     }
 
-    const std::uint32_t* allowed() override { return mask_->allowed.data(); }
+    const std::uint32_t* allowed() noexcept override { return mask_->allowed.data(); }
 
     bool prepare() noexcept override {
       if (guessing_effort_ < 0 || cache_->is_crowded()) return false;
