@@ -4,8 +4,10 @@
 
 #include <string_view>
 
+#include "stagecraft/api/draft_model.hpp"
 #include "stagecraft/api/hub.hpp"
 #include "stagecraft/api/load.hpp"
+#include "stagecraft/engine/ngram_lookup.hpp"
 
 namespace STAGECRAFT_BUILD_NAMESPACE {
 

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "support/errors.hpp"
+#include "support/fickle_drafter.hpp"
 #include "support/plain_loop.hpp"
 #include "support/random_requests.hpp"
 #include "support/scripted_model.hpp"
@@ -66,17 +67,21 @@ void expect_logprobs(const generation& result, const generate_options& options) 
   }
 }
 
-RC_GTEST_PROP(Engine, EveryRequestGetsWhatAPlainLoopGives, (std::uint64_t seed)) {
-  random_requests random(seed, scripted_vocabulary);
+batch_limits random_limits(random_requests& random) {
   const int sequences = random.between(1, 6);
   const int tokens = sequences + random.between(0, 12);
-  const batch_limits limits{tokens,
-                            sequences,
-                            random.between(sequences, tokens),
-                            random.between(2, 14),
-                            random.between(1, 6),
-                            random.between(0, 20)};
-  rig test(limits, {.prefix_caching = !random.one_in(3), .background = false}, random.between(1, 2));
+  return {tokens,
+          sequences,
+          random.between(sequences, tokens),
+          random.between(2, 14),
+          random.between(1, 6),
+          random.between(0, 20)};
+}
+
+void expect_plain_results(random_requests& random, const speculation_options& speculation) {
+  const batch_limits limits = random_limits(random);
+  rig test(limits, {.prefix_caching = !random.one_in(3), .background = false, .speculation = speculation},
+           random.between(1, 2));
   std::vector<std::pair<generate_options, request_handle>> requests;
   for (int i = random.between(1, 25); i > 0; --i) {
     const generate_options options = random.options(15);
@@ -92,8 +97,27 @@ RC_GTEST_PROP(Engine, EveryRequestGetsWhatAPlainLoopGives, (std::uint64_t seed))
     const generation result = handle.get();
     RC_ASSERT(same_tokens(result.samples, test.plain.run(result.prompt_token_ids, options)));
     expect_logprobs(result, options);
+    // The pages that its output filled may now be found in the cache.
+    ids whole = result.prompt_token_ids;
+    whole.insert(whole.end(), result.token_ids.begin(), result.token_ids.end());
+    if (std::ssize(whole) < test.plain.context)
+      RC_ASSERT(same_tokens(test.llm.generate(whole).samples, test.plain.run(whole, {})));
   }
   RC_ASSERT(test.llm.stats().used_pages == 0);
+}
+
+RC_GTEST_PROP(Engine, EveryRequestGetsWhatAPlainLoopGives, (std::uint64_t seed)) {
+  random_requests random(seed, scripted_vocabulary);
+  expect_plain_results(random, {});
+}
+
+RC_GTEST_PROP(Engine, NoDrafterChangesWhatARequestGets, (std::uint64_t seed)) {
+  random_requests random(seed, scripted_vocabulary);
+  const drafter_maker honest = scripted_drafts(random_limits(random));
+  expect_plain_results(random, {.drafts = random.one_in(4) ? honest : fickle(honest, seed),
+                                .max_guesses = random.between(1, 9),
+                                .max_step_tokens = random.between(2, 30),
+                                .token_cost = random.one_in(2) ? 0 : 0.1});
 }
 
 TEST(Engine, APromptThatCanNeverFitIsRefusedAtOnceAndALongReplyEnds) {
@@ -426,12 +450,25 @@ TEST(Engine, TheLoopStartsOnceAndThenOwnsTheSteps) {
   EXPECT_THAT([&] { test.llm.step(); }, fails_with("background"));
 }
 
-TEST(Engine, ASoakLosesNothing) {
-  rig test({40, 12, 20, 24, 4, 100}, {}, 2, 64);
+engine_stats run_soak(const engine_options& options, int depth) {
+  rig test({40, 12, 20, 24, 4, 100}, options, depth, 64);
   soak(
       test.llm,
-      [&](const ids& prompt, const generate_options& options) { return test.plain.run(prompt, options); }, 24)
+      [&](const ids& prompt, const generate_options& wanted) { return test.plain.run(prompt, wanted); }, 24)
       .run(10000);
+  return test.llm.stats();
+}
+
+TEST(Engine, ASoakLosesNothing) { EXPECT_EQ(run_soak({}, 2).speculation.drafted_tokens, 0); }
+
+TEST(Engine, ASoakWithAFickleDrafterLosesNothing) {
+  for (const int depth : {1, 2}) {
+    const drafter_maker drafts = fickle(scripted_drafts({16, 8, 8, 30, 4}), depth);
+    const speculation_counts counts = run_soak({.speculation = {.drafts = drafts}}, depth).speculation;
+    EXPECT_GT(counts.accepted_tokens, 1000);
+    EXPECT_GT(counts.drafted_tokens - counts.accepted_tokens, 1000);
+    EXPECT_GT(counts.failures, 100);
+  }
 }
 
 TEST(Step, AChunkThatWouldReadOrWriteOutOfBoundsIsRefused) {
@@ -445,6 +482,10 @@ TEST(Step, AChunkThatWouldReadOrWriteOutOfBoundsIsRefused) {
   EXPECT_THAT(submit({1}, 0, {0}, 2), fails_with("2 outputs"));
   EXPECT_THAT(submit({1, 1, 1, 1, 1}, 0, {0, 1, 2}, 1), fails_with("5 tokens"));
   EXPECT_THAT(submit({sampled_at(0)}, 0, {0}, 1), fails_with("vocabulary"));
+  const ids two{1, 1};
+  const std::vector<int> page{0};
+  const chunk unchecked{.ids = two, .pages = page, .guesses = 1};
+  EXPECT_THAT(([&] { runner.submit({&unchecked, 1}); }), fails_with("1 guesses"));
 }
 
 }  // namespace engine_test

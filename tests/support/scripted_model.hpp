@@ -6,10 +6,12 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <memory>
 #include <span>
 #include <utility>
 #include <vector>
 
+#include "stagecraft/engine/model_drafter.hpp"
 #include "stagecraft/engine/packed_batch.hpp"
 #include "stagecraft/kernels/native/sampler.hpp"
 
@@ -47,6 +49,9 @@ class scripted_model : public model {
 
   [[nodiscard]] const model_info& info() const override { return info_; }
   void set_special_length(int length) { info_.special_length = length; }
+  [[nodiscard]] token_id cached(int page, int position) const {
+    return cache_.at((page * info_.limits.page_tokens) + (position % info_.limits.page_tokens));
+  }
 
   void submit(std::span<const chunk> chunks) override {
     require(std::ssize(queue_) < info_.queue_depth, "too many steps");
@@ -134,5 +139,15 @@ class scripted_model : public model {
   std::deque<step> queue_;
   step waited_{0};
 };
+
+/// A scripted model as a draft model that costs nothing.
+inline drafter_maker scripted_drafts(const batch_limits& limits,
+                                     const decltype(scripted_model::script)& script = scripted_logits) {
+  return [=](const model_info& /*target*/, const token_speller& /*spell*/) {
+    auto small = std::make_unique<scripted_model>(limits, 1);
+    small->script = script;
+    return std::make_unique<model_drafter>(std::move(small), 0);
+  };
+}
 
 }  // namespace stagecraft::test

@@ -82,6 +82,8 @@ class language_model : public engine {
   using engine::generate;
   using engine::submit;
 
+  [[nodiscard]] bool has_tokenizer() const { return text_ != nullptr; }
+
   [[nodiscard]] const tokenizer& vocabulary() const {
     require_text();
     return text_->vocabulary;
@@ -143,7 +145,8 @@ class language_model : public engine {
 
   language_model(std::unique_ptr<model> source, std::vector<token_id> end_tokens,
                  const engine_options& options, const std::shared_ptr<detail::model_text>& text)
-      : engine(std::move(source), std::move(end_tokens), options, transcripts_of(text)), text_(text.get()) {}
+      : engine(std::move(source), std::move(end_tokens), options, transcripts_of(text), speller_of(text)),
+        text_(text.get()) {}
 
   static std::shared_ptr<detail::model_text> text_of(std::optional<tokenizer> vocabulary,
                                                      const std::filesystem::path& folder) {
@@ -158,6 +161,11 @@ class language_model : public engine {
     return [text](const generate_options& options) {
       return std::make_unique<detail::decoded_transcript>(text->vocabulary, options);
     };
+  }
+
+  static token_speller speller_of(const std::shared_ptr<detail::model_text>& text) {
+    if (!text) return {};
+    return [text](token_id token) { return text->vocabulary.bytes_of(token, false); };
   }
 
   detail::model_text* text_;  ///< The engine owns it, since callbacks may use it until the engine has gone.

@@ -78,6 +78,7 @@ struct plan {
   plan_layout twin;
   /// The first planned length whose keys differ from those of shorter sequences.
   int special_length = std::numeric_limits<int>::max();
+  bool has_page_state = false;  ///< Some memory is kept for each page, and not for each of its tokens.
   tensor logits;
   std::size_t first_draw = 0;  ///< The first launch that reads the logits to sample them.
 

@@ -89,16 +89,14 @@ class plan_access {
   /// Memory with `bytes`, a multiple of 16, for each page of the cache, which follows the page when the
   /// engine shares or copies it. It has one page more than the limit, for the rows that pad a batch.
   [[gnu::cold]] void* for_each_page(std::size_t bytes) {
-    detail::plan_side& to = side();
-    const page_run& pool = to.layout.pools.emplace_back(page_run{to.cache_bytes, bytes});
-    to.cache_bytes = round_up(pool.start_of(limits().pages + 1), buffer_alignment);
-    return to.memory.cache(pool.offset);
+    draft_->result.has_page_state = true;
+    return add_pool(bytes);
   }
 
   /// The same, with `token_bytes` for each token.
   void* paged(std::size_t token_bytes) {
     draft_->bytes.each_cached_token += token_bytes;
-    return for_each_page(token_bytes * limits().page_tokens);
+    return add_pool(token_bytes * limits().page_tokens);
   }
 
   /// The next layer of the KV cache.
@@ -121,6 +119,13 @@ class plan_access {
 
  private:
   detail::plan_side& side() { return draft_->on_twin ? draft_->twin : draft_->own; }
+
+  [[gnu::cold]] void* add_pool(std::size_t bytes) {
+    detail::plan_side& to = side();
+    const page_run& pool = to.layout.pools.emplace_back(page_run{to.cache_bytes, bytes});
+    to.cache_bytes = round_up(pool.start_of(limits().pages + 1), buffer_alignment);
+    return to.memory.cache(pool.offset);
+  }
 
   detail::plan_draft* draft_;
 };

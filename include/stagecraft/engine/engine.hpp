@@ -45,12 +45,14 @@ class batch_error : public error {
 class engine {
  public:
   explicit engine(std::unique_ptr<model> source, std::vector<token_id> end_tokens = {},
-                  const engine_options& options = {}, transcript_maker make_transcript = {}) {
+                  const engine_options& options = {}, transcript_maker make_transcript = {},
+                  const token_speller& spell = {}) {
     require_between("max_requests", options.max_requests, 1, 1 << 30);
     require_between("the number of end tokens", std::ssize(end_tokens), 0, request_limits::end_tokens);
     job_context context{source->info(), std::move(end_tokens), std::move(make_transcript),
                         options.prefix_caching};
-    loop_ = std::make_shared<engine_loop>(std::move(source), std::move(context), options);
+    auto guesser = speculator::make(options.speculation, context.info, spell);
+    loop_ = std::make_shared<engine_loop>(std::move(source), std::move(context), options, std::move(guesser));
   }
   engine(engine&&) noexcept = default;
   engine& operator=(engine&& other) noexcept {

@@ -36,10 +36,11 @@ class engine_stopped : public error {
 /// closed rather than destroyed.
 class engine_loop {
  public:
-  engine_loop(std::unique_ptr<model> source, job_context jobs, const engine_options& options)
+  engine_loop(std::unique_ptr<model> source, job_context jobs, const engine_options& options,
+              std::unique_ptr<speculator> guesser)
       : context(std::move(jobs)),
         options_(options),
-        runner_(std::in_place, std::move(source), options.prefix_caching) {}
+        runner_(std::in_place, std::move(source), options.prefix_caching, std::move(guesser)) {}
 
   const job_context context;
 

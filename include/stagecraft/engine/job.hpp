@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "stagecraft/engine/channel.hpp"
+#include "stagecraft/engine/drafter.hpp"
 #include "stagecraft/engine/model.hpp"
 #include "stagecraft/engine/scheduler.hpp"
 
@@ -78,12 +79,16 @@ class job {
                  .start = part.start,
                  .pages = part.pages,
                  .outputs = part.outputs,
-                 .planned_length = of.planned_length};
+                 .planned_length = of.planned_length,
+                 .guesses = part.guesses};
     if (targets > 0) result.targets = std::span(channel_->prompt()).subspan(first + 1, targets);
     result.target_logprobs = options().prompt_logprobs.value_or(0);
     if (part.outputs > targets) describe_draw(of, first + part.outputs - prompt_length(), result);
     return result;
   }
+
+  /// How the strand draws, and the `most` guesses that can be checked after its token at `position`.
+  [[nodiscard]] virtual draft describe_draft(const strand& /*of*/, int /*position*/) const { return {}; }
 
   /// Takes the prediction that follows a strand's token at `position`.
   void take(strand& from, int position, const step_output& output, scheduler& queue) {

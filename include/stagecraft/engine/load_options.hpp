@@ -14,10 +14,19 @@
 #include "stagecraft/core/profiler.hpp"
 #include "stagecraft/dispatch/instruction_set.hpp"
 #include "stagecraft/dispatch/op_choices.hpp"
+#include "stagecraft/engine/drafter.hpp"
 
 namespace stagecraft {
 
 enum class backend_choice : std::uint8_t { automatic, native, cpu, cuda };
+
+/// It changes the speed, and no bit of any result. See docs/speculation.md.
+struct speculation_options {
+  drafter_maker drafts = {};  ///< Such as `ngram_lookup()` or `draft_model(...)`. Without one it is off.
+  int max_guesses = 7;        ///< For one sequence in one step.
+  int max_step_tokens = 32;   ///< Guesses never make a step larger than this.
+  double token_cost = 0.08;   ///< What one more token adds to a step of one, as a share of its time.
+};
 
 struct engine_options {
   bool prefix_caching = true;
@@ -25,6 +34,7 @@ struct engine_options {
   /// Whether the first request starts a thread that runs the steps. Without one, `step` and whoever waits for
   /// a result run them.
   bool background = true;
+  speculation_options speculation = {};
 };
 
 /// How a model is loaded. A size of 0 leaves it to the library.

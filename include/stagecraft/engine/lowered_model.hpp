@@ -71,7 +71,8 @@ class lowered_model {
              .limits = memory_.limits(),
              .memory = need,
              .special_length = plan_of({}).special_length,
-             .ops = std::move(info_.ops)};
+             .ops = std::move(info_.ops),
+             .rewinds = !plan_of({}).has_page_state};
   }
 
   [[nodiscard]] const model_info& info() const { return info_; }

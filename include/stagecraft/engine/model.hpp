@@ -31,6 +31,8 @@ struct chunk {
   logit_rules rules = {};
   /// Whether `model::draw` gives `rules.allowed`. Only for a model that queues more than one step.
   bool late_mask = false;
+  /// How many of the last ids are guesses. As many outputs before the last take its `rules` too.
+  int guesses = 0;
 };
 
 /// The values that one operation wrote to a key.
@@ -67,6 +69,8 @@ struct model_info {
   /// From this planned length up, sequences of different planned lengths get different keys.
   int special_length = std::numeric_limits<int>::max();
   registration ops = {};
+  /// Whether a position may be run again with another token. An operation's state for each page forbids it.
+  bool rewinds = true;
 };
 
 /// A loaded model of any family on any back end. One thread at a time may use it.

@@ -175,6 +175,7 @@ class batch_packer {
     int sequence = 0;
     int token = 0;
     int page = 0;
+    logit_rules chunk_rules = {};  ///< With their lists in the block.
 
     void put(std::size_t& offset, const auto& value) const {
       std::memcpy(block + offset, &value, sizeof(value));
@@ -212,19 +213,25 @@ class batch_packer {
       put(next.requests, draws ? output_request{part.sampling, token, no_token, part.logprobs}
                                : output_request{{}, token, part.targets[output], part.target_logprobs});
       if (!has_rules) return;
-      logit_rules rules;
-      if (draws && output + 1 == part.outputs) {
-        rules = part.rules;
-        const int length = rules.penalizes() ? part.start + static_cast<int>(part.ids.size()) : 0;
-        rules.prompt = {nullptr, std::clamp(rules.prompt.size, 0, length)};
-        rules.output = {nullptr, length - rules.prompt.size};
-        rules.biases.data = put_list(rules.biases.data, sizeof(logit_bias) * rules.biases.size);
-        const std::size_t bytes = mask_bytes(info.vocab_size);
-        rules.allowed = part.late_mask ? reinterpret_cast<const std::uint32_t*>(
-                                             address + std::exchange(late_mask, late_mask + bytes))
-                                       : put_list(rules.allowed, bytes);
-      }
+      const int later = part.outputs - 1 - output;
+      if (!draws || later > part.guesses) return put(next.rules, logit_rules{});
+      if (later == part.guesses) chunk_rules = put_lists(part);
+      logit_rules rules = chunk_rules;
+      const int length = rules.penalizes() ? part.start + static_cast<int>(part.ids.size()) - later : 0;
+      rules.prompt = {nullptr, std::clamp(rules.prompt.size, 0, length)};
+      rules.output = {nullptr, length - rules.prompt.size};
       put(next.rules, rules);
+    }
+
+    logit_rules put_lists(const chunk& part) {
+      logit_rules rules = part.rules;
+      rules.biases.data = put_list(rules.biases.data, sizeof(logit_bias) * rules.biases.size);
+      const std::size_t bytes = mask_bytes(info.vocab_size);
+      rules.allowed =
+          part.late_mask
+              ? reinterpret_cast<const std::uint32_t*>(address + std::exchange(late_mask, late_mask + bytes))
+              : put_list(rules.allowed, bytes);
+      return rules;
     }
   };
 
@@ -259,6 +266,8 @@ class batch_packer {
             "step: a chunk has {} biases; the most is {}", part.rules.biases.size, most_biases);
     require(!part.late_mask || (info.queue_depth > 1 && part.outputs > std::ssize(part.targets)),
             "step: a late mask needs a chunk that draws, and a model that queues steps");
+    require(part.guesses == 0 || (part.guesses > 0 && part.guesses < part.outputs - std::ssize(part.targets)),
+            "step: a chunk has {} guesses, and needs a draw before each and after the last", part.guesses);
     require_known(part.targets, info);
     check_sampling(part.sampling);
     check_sampling(part.rules);

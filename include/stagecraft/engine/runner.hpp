@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "stagecraft/engine/job.hpp"
+#include "stagecraft/engine/speculator.hpp"
 
 namespace stagecraft {
 
@@ -23,6 +24,7 @@ struct engine_stats {
   std::uint64_t steps = 0;
   std::uint64_t computed_tokens = 0;
   std::uint64_t preemptions = 0;
+  speculation_counts speculation = {};
 };
 
 /// Runs jobs on a model, for one thread at a time. It plans a step while the one before runs, on the guess
@@ -30,8 +32,11 @@ struct engine_stats {
 /// so it follows its step to the model.
 class runner {
  public:
-  runner(std::unique_ptr<model> source, bool prefix_caching)
-      : model_(std::move(source)), queue_(model_->info().limits, prefix_caching) {}
+  /// Without `guesser` there is no speculation.
+  runner(std::unique_ptr<model> source, bool prefix_caching, std::unique_ptr<speculator> guesser)
+      : model_(std::move(source)),
+        queue_(model_->info().limits, prefix_caching),
+        guesser_(std::move(guesser)) {}
 
   [[nodiscard]] bool is_idle() const { return jobs_.empty() && flights_.empty(); }
 
@@ -43,7 +48,8 @@ class runner {
             queue_.pool().cached(),
             steps_,
             computed_tokens_,
-            queue_.preemptions()};
+            queue_.preemptions(),
+            guesser_ ? guesser_->counts() : speculation_counts{}};
   }
 
   void add(std::unique_ptr<job> added) {
@@ -79,6 +85,7 @@ class runner {
     while (drains && !flights_.empty()) collect();
     for (const auto& [owner, part] : std::exchange(traces_, {}))
       guarded(*owner, [&, &owner = owner, &part = part] { owner->trace(*model_, part, queue_); });
+    if (guesser_) guesser_->forget_ended();
   }
 
   /// Waits for the queued steps, and gives the model up.
@@ -94,19 +101,21 @@ class runner {
     int first_position;
     int count;
     bool late_mask;
+    int guesses;
   };
 
   /// False if there was nothing to run. Sets `drains` if no step may follow before this one is taken.
   bool submit(bool& drains) {
     const step_plan& plan = queue_.plan(flights_.empty());
     for (const auto& [from, to] : plan.copies) model_->copy_page(from, to);
+    if (guesser_) guesser_->add_guesses(plan, queue_);
     chunks_.clear();
     std::vector<outputs> flight;
     for (const scheduled& part : plan.parts) {
       auto& of = static_cast<strand&>(*part.owner);
       const job::pace pace = part.outputs > 0 ? of.owner->needs() : job::pace::queued;
       const auto size = static_cast<int>(part.ids.size());
-      drains = drains || pace != job::pace::queued;
+      drains = drains || pace != job::pace::queued || part.guesses > 0;
       computed_tokens_ += size;
       if (pace == job::pace::traced) {
         traces_.emplace_back(of.owner, of.owner->describe(part));
@@ -115,7 +124,7 @@ class runner {
       chunks_.push_back(of.owner->describe(part));
       if (part.outputs > 0)
         flight.push_back({of.shared_from_this(), part.start + size - part.outputs, part.outputs,
-                          chunks_.back().late_mask});
+                          chunks_.back().late_mask, part.guesses});
     }
     if (chunks_.empty()) return false;
     model_->submit(chunks_);
@@ -154,12 +163,17 @@ class runner {
     const std::vector<output_result> results = model_->wait();
     int row = 0;
     for (const outputs& part : flight) {
-      for (int i = 0; i < part.count; ++i, ++row) {
-        if (job* const owner = part.of->owner)
-          guarded(*owner, [&] {
-            owner->take(*part.of, part.first_position + i, {*model_, row, results[row]}, queue_);
-          });
+      int taken = 0;
+      for (; taken < part.count && part.of->owner != nullptr; ++taken) {
+        if (part.guesses > 0 && taken > 0 && !scheduler::keep_guess(*part.of, taken - 1)) break;
+        job& owner = *part.of->owner;
+        guarded(owner, [&] {
+          owner.take(*part.of, part.first_position + taken, {*model_, row + taken, results[row + taken]},
+                     queue_);
+        });
       }
+      if (part.guesses > 0 && taken > 0) guesser_->record(*part.of, part.guesses, taken - 1);
+      row += part.count;
     }
     if (!flights_.empty()) give_masks();
   }
@@ -177,6 +191,7 @@ class runner {
 
   std::unique_ptr<model> model_;
   scheduler queue_;
+  std::unique_ptr<speculator> guesser_;
   std::map<std::uint64_t, std::unique_ptr<job>> jobs_;
   std::set<std::pair<std::chrono::steady_clock::time_point, std::uint64_t>> deadlines_;
   std::vector<std::unique_ptr<job>> ended_;

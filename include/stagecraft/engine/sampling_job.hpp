@@ -27,6 +27,19 @@ class sampling_job final : public job {
 
   bool prepare(const strand& of) override { return options().format && samples_[of.index].place->prepare(); }
 
+  /// One set of rules serves a whole chunk, so they must not depend on a guess, nor pass `min_tokens`.
+  [[nodiscard]] draft describe_draft(const strand& of, int position) const override {
+    if (!of.runs_ahead || options().format) return {};
+    const int made = position + 1 - prompt_length();
+    draft wanted{.tokens = of.tokens,
+                 .planned_length = of.planned_length,
+                 .sampling = settings_of(of),
+                 .penalties = penalties_of(options()),
+                 .most = (made < options().min_tokens ? options().min_tokens : most_tokens()) - made - 1};
+    wanted.penalties.prompt.size = prompt_length();
+    return wanted;
+  }
+
   void start(scheduler& queue) override {
     if (!options().allowed_token_ids.empty()) allowed_.resize(ceil_div(context().info.vocab_size, 32));
     for (const token_id token : options().allowed_token_ids) allowed_[token / 32] |= 1U << (token % 32);

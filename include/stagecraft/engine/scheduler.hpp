@@ -42,8 +42,9 @@ class token_sequence {
   int published_ = 0;        ///< The pages that have been offered for sharing.
   std::uint64_t chain_ = 0;  ///< The serial of the last of those.
   int cached_tokens_ = -1;
-  std::uint64_t step_ = 0;  ///< The last that it was in.
-  token_id drawn_ = 0;      ///< Stands for the token that this step draws.
+  std::uint64_t step_ = 0;         ///< The last that it was in.
+  token_id drawn_ = 0;             ///< Stands for the token that this step draws.
+  std::vector<token_id> guessed_;  ///< The ids of its last part with guesses.
 };
 
 /// A sequence's part of a step. The spans are valid until the scheduler or the sequence changes.
@@ -53,6 +54,7 @@ struct scheduled {
   int start = 0;
   std::span<const int> pages;
   int outputs = 0;
+  int guesses = 0;  ///< How many of the last ids and outputs `add_guesses` gave it.
 };
 
 struct step_plan {
@@ -123,6 +125,41 @@ class scheduler {
     }
     while (!prefix_caching_ && pool_.cached() > 0) pool_.evict();
     return plan_;
+  }
+
+  /// How many guesses the plan has room for after one of its parts. Only a sequence that decodes takes any.
+  [[nodiscard]] int room_for_guesses(int index) const {
+    const scheduled& part = plan_.parts[index];
+    const token_sequence& of = *part.owner;
+    if (part.ids.size() != 1 || part.outputs != 1 || of.computed_ < std::ssize(of.tokens)) return 0;
+    const int pages = std::min(static_cast<int>(of.pages_.size()) + pool_.available(),
+                               pages_for(of.computed_) + entries_left_);
+    const int length = std::min(pages * limits_.page_tokens, of.planned_length);
+    return std::min({left_.tokens, left_.outputs, length - of.computed_});
+  }
+
+  /// Lengthens a part by guesses that it has room for, each an output. They count for nothing, and so are
+  /// never shared, until `keep_guess`. The step's results must be taken before another is planned.
+  void add_guesses(int index, std::span<const token_id> guesses) {
+    scheduled& part = plan_.parts[index];
+    token_sequence& of = *part.owner;
+    const auto count = static_cast<int>(guesses.size());
+    const int pages = pages_for(of.computed_ + count);
+    while (std::ssize(of.pages_) < pages) of.pages_.push_back(pool_.take());
+    of.guessed_.assign(1, part.ids.front());
+    of.guessed_.insert(of.guessed_.end(), guesses.begin(), guesses.end());
+    part = {&of, of.guessed_, part.start, of.pages_, 1 + count, count};
+    left_.tokens -= count;
+    left_.outputs -= count;
+    entries_left_ -= pages - pages_for(of.computed_);
+  }
+
+  /// Counts a part's guess as computed if it is the token that the sequence has just drawn. Ask in order.
+  static bool keep_guess(token_sequence& of, int guess) {
+    if (of.tokens.back() != of.guessed_[1 + guess]) return false;
+    ++of.computed_;
+    ++of.next_output;
+    return true;
   }
 
  private:
