@@ -45,6 +45,7 @@ struct bench_command {
         "--profile", trace_file,
         "Time each group of operations alone: a table on stderr, and a Perfetto trace in this file");
     model.add_running(command);
+    model.add_speculation(command);
     command.callback([this] { run(); });
   }
 
@@ -105,6 +106,7 @@ struct bench_command {
     std::mt19937 random(batch);
     time_once(llm, random);
     profile.clear();
+    const stagecraft::speculation_counts warm = llm.stats().speculation;
     std::vector<timing> timings(runs);
     for (timing& one : timings) one = time_once(llm, random);
     if (!trace_file.empty()) {
@@ -120,12 +122,19 @@ struct bench_command {
     const double decode = median([](const timing& t) { return t.decode_tokens / t.decode_seconds; });
     const double output = median([&](const timing& t) { return 1.0 * requests * max_tokens / t.seconds; });
     const stagecraft::model_info& info = llm.info();
-    const json report{{"backend", info.backend},
-                      {"dtype", name_of(info.type)},
-                      {"prefill_tokens_per_s", prefill},
-                      {"decode_tokens_per_s", decode},
-                      {"output_tokens_per_s", output},
-                      {"total_tokens_per_s", output * (prompt_tokens + max_tokens) / max_tokens}};
+    json report{{"backend", info.backend},
+                {"dtype", name_of(info.type)},
+                {"prefill_tokens_per_s", prefill},
+                {"decode_tokens_per_s", decode},
+                {"output_tokens_per_s", output},
+                {"total_tokens_per_s", output * (prompt_tokens + max_tokens) / max_tokens}};
+    if (model.speculates()) {
+      report["drafted_tokens"] = llm.stats().speculation.drafted_tokens - warm.drafted_tokens;
+      report["accepted_tokens"] = llm.stats().speculation.accepted_tokens - warm.accepted_tokens;
+      options.events.warn(
+          fmt::format("{} of {} guesses were accepted; on random prompts that says nothing of text",
+                      report["accepted_tokens"].dump(), report["drafted_tokens"].dump()));
+    }
     print(as_json ? report.dump() + '\n'
                   : fmt::format("{}, {}: prefill {:.0f} tokens/s, decode {:.1f} tokens/s\n", info.backend,
                                 name_of(info.type), prefill, decode));

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "shapes.hpp"
+#include "speculation_flags.hpp"
 #include "stagecraft/stagecraft.hpp"
 #include "terminal.hpp"
 
@@ -65,6 +66,9 @@ class model_flags {
     command.add_flag("!--no-prefix-cache", options.engine.prefix_caching, "Compute every prompt afresh");
   }
 
+  void add_speculation(CLI::App& command) { speculation_.add_to(command); }
+  [[nodiscard]] bool speculates() const { return speculation_.is_on(); }
+
   [[nodiscard]] std::filesystem::path folder(stagecraft::hub_files files) const {
     return stagecraft::find_model(model_, {.files = files, .events = options.events});
   }
@@ -75,7 +79,9 @@ class model_flags {
   }
 
   [[nodiscard]] stagecraft::language_model load() const {
-    return shape_.empty() ? stagecraft::load(model_, options) : stagecraft::load_random(config(), options);
+    stagecraft::load_options all = options;
+    all.engine.speculation = speculation_.options_beside(options);
+    return shape_.empty() ? stagecraft::load(model_, all) : stagecraft::load_random(config(), all);
   }
 
  private:
@@ -94,6 +100,7 @@ class model_flags {
 
   std::string model_;
   std::string shape_;
+  speculation_flags speculation_;
 };
 
 }  // namespace cli

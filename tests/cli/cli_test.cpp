@@ -79,6 +79,22 @@ TEST_F(Cli, GenerateGivesSamplesAndStopsAtAString) {
   expect_failure(command + " --memory-limit 1KiB", "memory_limit");
 }
 
+TEST_F(Cli, SpeculationIsCountedAndChangesNoOutput) {
+  const std::string command =
+      "generate --prompt 'the cat' --max-tokens 40 --temperature 0.5 --seed 1 --ignore-eos --json" + model;
+  const std::string draft = fmt::format(" --draft-model '{}'", fixture_folder("gpt2").string());
+  const json plain = run_json(command);
+  EXPECT_EQ(run_json(command + " --draft-lookup"), plain);
+  EXPECT_EQ(run_json(command + draft + " --draft-cost 0"), plain);
+  const json timed = run_json("bench --prompt-tokens 4 --max-tokens 9 --runs 2 --json --max-guesses 3" +
+                              model + draft + " --draft-cost 0");
+  EXPECT_EQ(timed["drafted_tokens"], 2 * 2 * 3);
+  EXPECT_EQ(timed["accepted_tokens"], 2 * 2 * 3);
+  expect_failure(command + draft + " --draft-lookup", "excludes");
+  expect_failure(command + " --max-guesses 3", "--draft-lookup or --draft-model");
+  expect_failure(command + " --draft-lookup --max-guesses 0", "max_guesses is 0");
+}
+
 TEST_F(Cli, InspectShowsKeysTwinsAndAGraph) {
   const json report = run_json("inspect --json --exclude-ops attention,cuda_add" + model);
   EXPECT_EQ(report["stages"]["decode"][1]["groups"][1],

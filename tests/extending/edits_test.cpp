@@ -6,7 +6,9 @@
 #include "changed_llama.hpp"
 #include "guides/causal_convolution.hpp"
 #include "guides/own_attention.hpp"
+#include "stagecraft/api/draft_model.hpp"
 #include "stagecraft/checkpoint/memory_tensors.hpp"
+#include "stagecraft/engine/ngram_lookup.hpp"
 #include "stagecraft/models/llama.hpp"
 
 namespace stagecraft::test {
@@ -44,6 +46,19 @@ TEST_P(Edits, AConvolutionWithOnlyANativeFormMatchesPyTorch) {
 TEST_P(Edits, TheEngineCarriesEachSequencesState) {
   add_convolution();
   expect_engine_carries_state(options);
+}
+
+TEST_P(Edits, StateTurnsSpeculationOffAndCannotDraft) {
+  load_options stateless = options;
+  add_convolution();
+  stateless.engine.speculation.drafts = draft_model([this] { return load_llama(); });
+  EXPECT_THAT([&] { load_folder<llama>(fixture_folder("llama"), stateless); },
+              fails_with("draft model", "keeps state"));
+  options.engine.speculation.drafts = ngram_lookup(1);
+  language_model llm = load_llama();
+  llm.generate(recorded_ids(), {.max_tokens = 30, .ignore_eos = true});
+  EXPECT_EQ(llm.stats().speculation.drafted_tokens, 0);
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr("speculation is off")));
 }
 
 TEST_P(Edits, AReplacementDropsTheOperationsAndWeightsThatItMakesIdle) {

@@ -15,6 +15,7 @@
 
 #include "cli/server/json_screen.hpp"
 #include "cli/server/openai.hpp"
+#include "stagecraft/engine/ngram_lookup.hpp"
 #include "stagecraft/text/reply_parser.hpp"
 #include "support/http_client.hpp"
 #include "support/talker.hpp"
@@ -260,6 +261,17 @@ TEST_F(Server, ATemplatesRefusalReachesTheClientWithoutItsPath) {
   const http_response response = post(chats, chat_with(R"("n": 1)"));
   expect_error(response, 400, "messages: chat_template.jinja: ");
   EXPECT_THAT(response.body, HasSubstr("and/or"));
+}
+
+TEST_F(Server, MetricsCountGuesses) {
+  start({}, "", {.speculation = {.drafts = ngram_lookup()}});
+  rig->llm.generate("a", {.max_tokens = 40, .biases = {{5, 100}}});
+  const speculation_counts counts = rig->llm.stats().speculation;
+  EXPECT_GT(counts.accepted_tokens, 0);
+  const std::string text = get("/metrics").body;
+  EXPECT_THAT(text, HasSubstr(fmt::format("\nstagecraft_drafted_tokens_total {}\n", counts.drafted_tokens)));
+  EXPECT_THAT(text,
+              HasSubstr(fmt::format("\nstagecraft_accepted_tokens_total {}\n", counts.accepted_tokens)));
 }
 
 TEST_F(Server, ARequestWhoseClientLeavesIsAborted) {

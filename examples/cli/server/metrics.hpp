@@ -49,6 +49,9 @@ class metrics {
     add("cache_pages_used", engine.used_pages, "Pages that sequences hold.");
     add("steps_total", engine.steps, "Steps of the model.");
     add("preemptions_total", engine.preemptions, "Times that a sequence lost its pages.");
+    add("drafted_tokens_total", engine.speculation.drafted_tokens, "Guesses that the model has checked.");
+    add("accepted_tokens_total", engine.speculation.accepted_tokens, "Of those, the ones that were right.");
+    add("drafter_failures_total", engine.speculation.failures, "Steps whose drafter threw an error.");
     const std::scoped_lock lock(mutex_);
     add("prompt_tokens_total", prompt_tokens_, "Tokens of the prompts that have ended.");
     add("cached_tokens_total", cached_tokens_, "Of those, the ones found in the cache.");
