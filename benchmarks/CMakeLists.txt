@@ -5,8 +5,12 @@ add_executable(benchmark_applications EXCLUDE_FROM_ALL applications.cpp)
 target_include_directories(benchmark_applications PRIVATE ../tests)
 target_link_libraries(benchmark_applications PRIVATE stagecraft_catalogue stagecraft_server stagecraft_warnings)
 
+add_executable(benchmark_speculation EXCLUDE_FROM_ALL speculation.cpp)
+target_compile_definitions(benchmark_speculation PRIVATE STAGECRAFT_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+target_link_libraries(benchmark_speculation PRIVATE stagecraft_catalogue stagecraft::stagecraft stagecraft_warnings)
+
 add_custom_target(benchmarks)
-add_dependencies(benchmarks stagecraft_cli benchmark_tokenizer benchmark_applications)
+add_dependencies(benchmarks stagecraft_cli benchmark_tokenizer benchmark_applications benchmark_speculation)
 
 if(STAGECRAFT_CUDA)
   foreach(name attention sampling)
