@@ -28,7 +28,7 @@ jobs=()
 models=("$bin/test_models" --gtest_filter='*Prefill*llama_bf*:*Scores*gpt2_float16:*Decode*qwen3_bf*:*Decode*qwen3_moe_bf*')
 check memcheck "${models[@]}" &
 jobs+=($!)
-check synccheck --num-cuda-barriers 64 "${models[@]}" &
+check synccheck --num-cuda-barriers 512 "${models[@]}" &
 jobs+=($!)
 check memcheck "$bin/test_kernels" --gtest_filter='GpuAttention.*:*GpuLinear*:*GpuExperts*:-*Segments*:*Past32*' &
 jobs+=($!)

@@ -25,8 +25,8 @@
 namespace stagecraft {
 
 /// Runs a model's plans on one stream of one GPU. Two steps can be queued, so the host prepares the next
-/// while the GPU works; a step of decoding sequences is one graph launch. A model with twins on the host
-/// does neither. It is a template so that only a file that uses it compiles its kernels.
+/// while the GPU works; a step of decoding sequences, or of a few tokens, is one graph launch. A model with
+/// twins on the host does neither. It is a template so that only a file that uses it compiles its kernels.
 template <class Step>
 class cuda_model final : public model {
  public:
@@ -107,8 +107,9 @@ class cuda_model final : public model {
     slot& current = slots_.at(index);
     batch_shape shape = packer_.measure(chunks, info_);
     current.outputs = shape.outputs;
-    const bool decodes = !eager_ && regime::of(shape, lowered_.memory().device()).one_token_each;
-    if (decodes) shape = step_graphs::shape_for(shape, info_.limits, info_.max_context);
+    const regime kind = regime::of(shape, lowered_.memory().device());
+    const bool replays = !eager_ && (kind.one_token_each || kind.few_tokens);
+    if (replays) shape = step_graphs::shape_for(shape, info_.limits, info_.max_context);
     packer_.pack(chunks, shape, info_, current.block, static_cast<const std::byte*>(batch_.get()));
     const plan& all = lowered_.plan_for(shape);
     const auto enqueue = [&](cuda_kernels::launcher& queue) {
@@ -116,7 +117,7 @@ class cuda_model final : public model {
               shape.late_masks > 0 ? all.first_draw : all.launches.size(), ranges_);
     };
     if (cudaGraphExec_t graph =
-            decodes ? graphs_.find(shape, index, capturing_.stream(), [&] { enqueue(capturing_); })
+            replays ? graphs_.find(shape, index, capturing_.stream(), [&] { enqueue(capturing_); })
                     : nullptr) {
       cuda_kernels::check(cudaGraphLaunch(graph, stream_), "launching a step");
     } else {

@@ -13,8 +13,8 @@
 
 namespace stagecraft {
 
-/// The CUDA graphs of decode steps. They all run in the model's one arena. Each is captured when its shape
-/// has come up a few times, and the one that has lain unused longest makes room.
+/// The CUDA graphs of steps that decode or have few tokens. They all run in the model's one arena. Each is
+/// captured when its shape has come up a few times, and the one that has lain unused longest makes room.
 class step_graphs {
  public:
   static constexpr int most_graphs = 64;
@@ -22,7 +22,7 @@ class step_graphs {
   /// The driver's memory for all of them. On an H100 a launch took about half of this.
   static std::size_t most_bytes(std::size_t launches) { return most_graphs * launches * 4096; }
 
-  /// The shape of the graph that serves a decode step. Above eight, sizes are padded to a multiple of eight
+  /// The shape of the graph that serves a step. Above eight, sizes are padded to a multiple of eight
   /// or by at most an eighth, and contexts share a graph within a factor of four.
   static batch_shape shape_for(batch_shape shape, const batch_limits& limits, int max_context) {
     if (shape.sequences > gpu_layout::few_tokens) {
@@ -39,12 +39,13 @@ class step_graphs {
 
   /// The graph of `enqueue` on `stream`, for a shape and one of the model's slots; or null, for now.
   cudaGraphExec_t find(const batch_shape& shape, int slot, cudaStream_t stream, const auto& enqueue) {
-    entry& found = entries_[{shape.sequences, shape.longest_context, shape.has_filters, shape.has_rules,
-                             shape.has_logprobs, shape.late_masks > 0, slot}];
+    entry& found =
+        entries_[{shape.sequences, shape.tokens, shape.outputs, shape.longest_chunk, shape.longest_context,
+                  shape.has_filters, shape.has_rules, shape.has_logprobs, shape.late_masks > 0, slot}];
     found.last_use = ++clock_;
     // Capturing costs the host a few steps' time, which only a few sequences' launches cost anyway.
-    if (found.graph || ++found.uses < (shape.sequences <= gpu_layout::few_tokens ? 1 : 3))
-      return found.graph.get();
+    const bool at_once = shape.sequences <= gpu_layout::few_tokens && shape.longest_chunk == 1;
+    if (found.graph || ++found.uses < (at_once ? 1 : 3)) return found.graph.get();
     if (count_ == most_graphs) {
       const auto age = [](const auto& known) {
         return known.second.graph ? known.second.last_use : UINT64_MAX;
@@ -64,7 +65,7 @@ class step_graphs {
     int uses = 0;
   };
 
-  std::map<std::array<int, 7>, entry> entries_;
+  std::map<std::array<int, 10>, entry> entries_;
   std::uint64_t clock_ = 0;
   int count_ = 0;
 };
