@@ -120,6 +120,21 @@ TEST_P(Twins, AProfileCountsEveryGroupsRunsAndBytes) {
   EXPECT_EQ(nlohmann::json::parse(profile.trace())["traceEvents"].size(), runs);
 }
 
+TEST_P(Twins, AProfileCountsOnlyTheExpertsThatATokenReads) {
+  op_profile profile;
+  options.ranges = &profile;
+  options.load_tokenizer = false;
+  language_model llm = load_folder(fixture_folder("mixtral"), options);
+  llm.generate(std::vector{5}, {.max_tokens = 1});
+  const std::vector<op_profile::row> rows = profile.rows();
+  const auto experts = std::ranges::find(rows, "experts", &op_profile::row::group);
+  ASSERT_NE(experts, rows.end());
+  // In each of two layers: two experts, whose 40 gates and ups are padded to 64; a row in and out; the
+  // routes.
+  const double elements = (2 * ((2 * 64 * 64) + (64 * 40))) + (2 * 64);
+  EXPECT_EQ(experts->bytes, 2 * ((elements * static_cast<double>(size_of(llm.info().type))) + 16));
+}
+
 INSTANTIATE_TEST_SUITE_P(All, Twins, testing::Values("cpu_float32", "cpu_bfloat16", "bfloat16"),
                          backend_name());
 

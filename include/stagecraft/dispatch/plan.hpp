@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <limits>
 #include <optional>
@@ -22,6 +23,13 @@ struct traffic {
   std::size_t each_token = 0;
   std::size_t each_output = 0;
   std::size_t each_cached_token = 0;
+  double weight_share = 1;  ///< The part of the weights that one token reads, taken to be chosen at random.
+
+  [[nodiscard]] std::size_t of(const batch_shape& batch, std::size_t cached_tokens) const {
+    const double read = static_cast<double>(weights) * (1 - std::pow(1 - weight_share, batch.tokens));
+    return static_cast<std::size_t>(read) + (each_token * batch.tokens) + (each_output * batch.outputs) +
+           (each_cached_token * cached_tokens);
+  }
 
   friend bool operator==(const traffic&, const traffic&) = default;
 };
@@ -115,9 +123,7 @@ struct plan {
     const bool idle = first == end || (batch.outputs == 0 && launches[end - 1].rows == row_kind::outputs);
     if (idle || !ranges.measures()) return run(step, first, end);
     ranges.measured({group.name, batch.tokens, step.own.link->seconds_of([&] { run(step, first, end); }),
-                     group.bytes.weights + (group.bytes.each_token * batch.tokens) +
-                         (group.bytes.each_output * batch.outputs) +
-                         (group.bytes.each_cached_token * step.cached_tokens)});
+                     group.bytes.of(batch, step.cached_tokens)});
   }
 };
 

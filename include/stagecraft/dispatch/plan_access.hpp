@@ -65,6 +65,8 @@ class plan_access {
   [[gnu::cold]] const void* vector(const weights& name, int size) {
     return weight({{{name.name(), size}}}).data;
   }
+  /// Tells profiles that a token reads only this share of the operation's weights.
+  void reads_part_of_weights(double share) { draft_->bytes.weight_share = share; }
   const float* table(const table_request& request) { return side().memory.table(request); }
   const float* constant(const std::vector<float>& values) { return side().memory.constant(values); }
   void* zeros(std::size_t bytes) { return side().memory.zeros(bytes); }

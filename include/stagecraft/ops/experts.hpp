@@ -62,6 +62,7 @@ class experts : public tensor_op<"experts", role::alone, Out, In, Routes> {
     add_parts(gate_up, names_.gate, width_);
     add_parts(gate_up, names_.up, width_);
     add_parts(down, names_.down, input.width);
+    plan.reads_part_of_weights(1.0 * chosen / count_);
     const tensor output = plan.allocate_like(input);
     plan.launch(experts_call{.input = input,
                              .routes = routes,
