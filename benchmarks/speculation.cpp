@@ -51,7 +51,11 @@ void time_steps(model& source) {
   std::vector<int> pages(source.info().limits.pages);
   std::iota(pages.begin(), pages.end(), 0);
   const auto time = [&](int start, int count, int outputs) {
-    const chunk part{std::span(text).subspan(start, count), start, pages, outputs};
+    const chunk part{.ids = std::span(text).subspan(start, count),
+                     .start = start,
+                     .pages = pages,
+                     .outputs = outputs,
+                     .guesses = outputs - 1};
     const double before = seconds_now(source.info());
     source.submit({&part, 1});
     source.wait();

@@ -90,7 +90,7 @@ struct bench_command {
 
   void run() {
     stagecraft::load_options& options = model.options;
-    options.load_tokenizer = false;
+    options.load_tokenizer = model.has_draft_model();  // To compare the two vocabularies.
     options.max_sequences = batch;
     if (requests == 0) requests = batch;
     if (options.max_context == 0) options.max_context = prompt_tokens + max_tokens;

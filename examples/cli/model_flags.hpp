@@ -68,6 +68,7 @@ class model_flags {
 
   void add_speculation(CLI::App& command) { speculation_.add_to(command); }
   [[nodiscard]] bool speculates() const { return speculation_.is_on(); }
+  [[nodiscard]] bool has_draft_model() const { return speculation_.has_draft_model(); }
 
   [[nodiscard]] std::filesystem::path folder(stagecraft::hub_files files) const {
     return stagecraft::find_model(model_, {.files = files, .events = options.events});

@@ -22,12 +22,15 @@ class speculation_flags {
     command
         .add_option("--draft-cost", cost_, "Its step's time over the model's; by default their sizes' ratio")
         ->needs(small);
-    command.add_option("--max-guesses", max_guesses_,
-                       fmt::format("The most for a sequence in one step; by default {}",
-                                   stagecraft::speculation_options{}.max_guesses));
+    command
+        .add_option("--max-guesses", max_guesses_,
+                    fmt::format("The most for a sequence in one step; by default {}",
+                                stagecraft::speculation_options{}.max_guesses))
+        ->check(CLI::Range(1, stagecraft::speculation_options::most_guesses));
   }
 
   [[nodiscard]] bool is_on() const { return lookup_ || model_; }
+  [[nodiscard]] bool has_draft_model() const { return model_.has_value(); }
 
   /// A draft model runs where the model does, with its own context.
   [[nodiscard]] stagecraft::speculation_options options_beside(const stagecraft::load_options& target) const {
@@ -38,6 +41,7 @@ class speculation_flags {
     if (!model_) return made;
     stagecraft::load_options own = target;
     own.adapter.clear();
+    own.ranges = nullptr;
     own.max_context = 0;
     own.max_sequences = std::min(own.max_sequences, made.max_step_tokens);
     made.drafts =

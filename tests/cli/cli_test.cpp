@@ -92,7 +92,7 @@ TEST_F(Cli, SpeculationIsCountedAndChangesNoOutput) {
   EXPECT_EQ(timed["accepted_tokens"], 2 * 2 * 3);
   expect_failure(command + draft + " --draft-lookup", "excludes");
   expect_failure(command + " --max-guesses 3", "--draft-lookup or --draft-model");
-  expect_failure(command + " --draft-lookup --max-guesses 0", "max_guesses is 0");
+  expect_failure(command + " --draft-lookup --max-guesses 0", "--max-guesses: Value 0 not in range");
 }
 
 TEST_F(Cli, InspectShowsKeysTwinsAndAGraph) {

@@ -25,8 +25,9 @@
 namespace stagecraft {
 
 /// Runs a model's plans on one stream of one GPU. Two steps can be queued, so the host prepares the next
-/// while the GPU works; a step of decoding sequences, or of a few tokens, is one graph launch. A model with
-/// twins on the host does neither. It is a template so that only a file that uses it compiles its kernels.
+/// while the GPU works; a step of decoding sequences, or of a few with guesses, is one graph launch. A model
+/// with twins on the host does neither. It is a template so that only a file that uses it compiles its
+/// kernels.
 template <class Step>
 class cuda_model final : public model {
  public:
@@ -108,7 +109,8 @@ class cuda_model final : public model {
     batch_shape shape = packer_.measure(chunks, info_);
     current.outputs = shape.outputs;
     const regime kind = regime::of(shape, lowered_.memory().device());
-    const bool replays = !eager_ && (kind.one_token_each || kind.few_tokens);
+    const bool replays =
+        !eager_ && (kind.one_token_each || (kind.few_tokens && std::ranges::any_of(chunks, &chunk::guesses)));
     if (replays) shape = step_graphs::shape_for(shape, info_.limits, info_.max_context);
     packer_.pack(chunks, shape, info_, current.block, static_cast<const std::byte*>(batch_.get()));
     const plan& all = lowered_.plan_for(shape);

@@ -22,6 +22,8 @@ enum class backend_choice : std::uint8_t { automatic, native, cpu, cuda };
 
 /// It changes the speed, and no bit of any result. See docs/speculation.md.
 struct speculation_options {
+  static constexpr int most_guesses = 255;
+
   drafter_maker drafts = {};  ///< Such as `ngram_lookup()` or `draft_model(...)`. Without one it is off.
   int max_guesses = 7;        ///< For one sequence in one step.
   int max_step_tokens = 32;   ///< Guesses never make a step larger than this.

@@ -28,7 +28,7 @@ class speculator {
   static std::unique_ptr<speculator> make(const speculation_options& options, const model_info& info,
                                           const token_speller& spell) {
     if (!options.drafts) return nullptr;
-    require_between("max_guesses", options.max_guesses, 1, 255);
+    require_between("max_guesses", options.max_guesses, 1, speculation_options::most_guesses);
     require_between("max_step_tokens", options.max_step_tokens, 2, 1 << 16);
     require(options.token_cost >= 0 && options.token_cost <= 1, "token_cost is {}; it must be from 0 to 1",
             options.token_cost);

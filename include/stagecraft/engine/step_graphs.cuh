@@ -13,8 +13,8 @@
 
 namespace stagecraft {
 
-/// The CUDA graphs of steps that decode or have few tokens. They all run in the model's one arena. Each is
-/// captured when its shape has come up a few times, and the one that has lain unused longest makes room.
+/// The CUDA graphs of steps that decode, or check a few guesses. They all run in the model's one arena. Each
+/// is captured when its shape has come up a few times, and the one that has lain unused longest makes room.
 class step_graphs {
  public:
   static constexpr int most_graphs = 64;
