@@ -62,7 +62,7 @@ TEST_P(Speculation, ItChangesNoTokenAndNoBitOfALogProbability) {
   for (const std::string family : {"llama", "gpt2"}) {
     for (const generate_options& settings : {greedy, sampled}) {
       const std::vector<generation> expected = load(family).generate_batch(prompts, settings);
-      for (const drafter_maker& drafts : {fickle(drafts_of(family), 1), ngram_lookup(1)}) {
+      for (const drafter_maker& drafts : {fickle(drafts_of(family), 1), ngram_lookup(1, 1)}) {
         language_model llm = load(family, drafts);
         const std::vector<generation> found = llm.generate_batch(prompts, settings);
         for (std::size_t i = 0; i < prompts.size(); ++i) {
