@@ -167,6 +167,21 @@ TEST(Engine, AFormatDoesNotStopAStepFromBeingQueuedAhead) {
   EXPECT_EQ(fed_back, 3);
 }
 
+TEST(Engine, APrefixThatEndsInsideAPageIsComputedOnceToo) {
+  for (const int depth : {1, 2}) {
+    rig test({200, 64, 64, 200, 16, 2000}, {.background = false}, depth);
+    std::vector<ids> prompts(9, ids(90, 7));
+    for (int i = 0; i < 9; ++i) prompts[i].insert(prompts[i].end(), {i, 1});
+    const generate_options options{.max_tokens = 3, .ignore_eos = true};
+    const std::vector<generation> results = test.llm.generate_batch(prompts, options);
+    EXPECT_EQ(test.llm.stats().computed_tokens, 90 + (9 * (2 + 2)));
+    for (int i = 0; i < 9; ++i) {
+      EXPECT_EQ(results[i].token_ids, test.plain.sample(prompts[i], options).token_ids);
+      EXPECT_EQ(results[i].usage.cached_tokens, i == 0 ? 0 : 90);
+    }
+  }
+}
+
 TEST(Engine, ASharedPrefixIsComputedOnce) {
   rig test({200, 64, 64, 200, 16, 2000});
   std::vector<ids> prompts(30, ids(320, 7));

@@ -35,7 +35,7 @@ class runner {
   /// Without `guesser` there is no speculation.
   runner(std::unique_ptr<model> source, bool prefix_caching, std::unique_ptr<speculator> guesser)
       : model_(std::move(source)),
-        queue_(model_->info().limits, prefix_caching),
+        queue_(model_->info().limits, prefix_caching, model_->info().rewinds),
         guesser_(std::move(guesser)) {}
 
   [[nodiscard]] bool is_idle() const { return jobs_.empty() && flights_.empty(); }

@@ -16,7 +16,7 @@
 
 namespace stagecraft {
 
-/// Draws `n` independent samples. They share the prompt's whole pages through the scheduler.
+/// Draws `n` independent samples. They share the prompt through the scheduler.
 class sampling_job final : public job {
  public:
   using job::job;

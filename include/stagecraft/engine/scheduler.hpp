@@ -39,6 +39,7 @@ class token_sequence {
   std::multimap<std::uint64_t, token_sequence*>::iterator in_queue_;
   std::vector<int> pages_;
   int computed_ = 0;         ///< The tokens of the steps planned so far.
+  int last_start_ = 0;       ///< Of its part in the last step that it was in.
   int published_ = 0;        ///< The pages that have been offered for sharing.
   std::uint64_t chain_ = 0;  ///< The serial of the last of those.
   int cached_tokens_ = -1;
@@ -66,8 +67,9 @@ struct step_plan {
 /// page may change hands while one that uses it is still queued. Any sequence must fit the cache alone.
 class scheduler {
  public:
-  scheduler(const batch_limits& limits, bool prefix_caching)
-      : limits_(limits), prefix_caching_(prefix_caching), pool_(limits.pages) {}
+  /// Only if the model `rewinds` can a sequence go on from the middle of another's page.
+  scheduler(const batch_limits& limits, bool prefix_caching, bool rewinds = false)
+      : limits_(limits), prefix_caching_(prefix_caching), rewinds_(rewinds), pool_(limits.pages) {}
 
   [[nodiscard]] const page_pool& pool() const { return pool_; }
   [[nodiscard]] int running() const { return static_cast<int>(running_.size()); }
@@ -223,7 +225,7 @@ class scheduler {
     left_.tokens -= count;
     left_.outputs -= outputs;
     entries_left_ -= pages_for(end);
-    next.computed_ = end;
+    next.last_start_ = std::exchange(next.computed_, end);
     next.next_output += outputs;
     next.step_ = step_;
     next.drawn_ = sampled_at(limits_.outputs - left_.outputs - 1);
@@ -248,8 +250,9 @@ class scheduler {
         if (!fits) return;
         continue;
       }
-      if (next.cached_tokens_ < 0) next.cached_tokens_ = next.computed_;
       while (std::ssize(next.pages_) < pages) next.pages_.push_back(pool_.take());
+      if (rewinds_ && next.shares) copy_rest_of_prefix(next);
+      if (next.cached_tokens_ < 0) next.cached_tokens_ = next.computed_;
       waiting_.erase(next.in_queue_);
       start(next);
       schedule(next, ready_tokens(next));
@@ -293,6 +296,27 @@ class scheduler {
     return true;
   }
 
+  /// Copies the unfilled page of the running sequence that goes on alike for longest, if that saves an eighth
+  /// of a page or more.
+  void copy_rest_of_prefix(token_sequence& next) {
+    int best_end = next.computed_ + (limits_.page_tokens / 8) - 1;
+    const token_sequence* best = nullptr;
+    for (const token_sequence* other : running_) {
+      if (!other->shares || other->chain_ != next.chain_ || other->cache_space != next.cache_space) continue;
+      const int queued = other->step_ == step_ ? other->last_start_ : other->computed_;
+      const int most =
+          std::min({queued, known_tokens(*other), next.next_output, next.computed_ + limits_.page_tokens});
+      int end = next.computed_;
+      while (end < most && other->tokens[end] == next.tokens[end]) ++end;
+      if (end <= std::max(best_end, next.computed_)) continue;
+      best_end = end;
+      best = other;
+    }
+    if (best == nullptr) return;
+    plan_.copies.emplace_back(best->pages_[next.published_], next.pages_[next.published_]);
+    next.computed_ = best_end;
+  }
+
   void publish(token_sequence& owner) {
     const int full = std::min(owner.computed_, static_cast<int>(owner.tokens.size())) / limits_.page_tokens;
     // Only a page of the step being planned is not yet queued.
@@ -303,6 +327,7 @@ class scheduler {
 
   batch_limits limits_;
   bool prefix_caching_;
+  bool rewinds_;
   page_pool pool_;
   std::vector<token_sequence*> running_;  ///< By rank.
   std::multimap<std::uint64_t, token_sequence*> waiting_;
