@@ -32,6 +32,20 @@ class model_flags {
         command, "--dtype", options.type,
         {{"bfloat16", element_type::bf16}, {"float16", element_type::f16}, {"float32", element_type::f32}},
         "The number format; by default the checkpoint's");
+    std::map<std::string, const stagecraft::weight_format*> formats;
+    for (const stagecraft::weight_format* format : stagecraft::cuda::formats::all) {
+      if (!format->is_lossless()) formats.emplace(format->name, format);
+    }
+    add_choice(command, "--quantize", options.quantize.weights, formats,
+               "Round the weights to this format at load");
+    add_choice(command, "--quantize-head", options.quantize.head, formats,
+               "By default the same, but int8 for int4");
+    const std::map<std::string, bool> switches{{"on", true}, {"off", false}};
+    add_choice(
+        command, "--quantize-inputs", options.quantize.inputs, switches,
+        "Whether the CPU multiplies integer weights by 8-bit inputs; by default it does with --quantize");
+    add_choice(command, "--pack-weights", options.pack_weights, switches,
+               "Whether the GPU packs bf16 weights, which loses nothing; by default where that is faster");
     command.add_option("--max-context", options.max_context, "The most tokens of prompt and output together");
     command.add_option("--cache-tokens", options.cache_tokens, "The size of the KV cache");
     command

@@ -12,6 +12,7 @@
 
 #include "stagecraft/api/family.hpp"
 #include "stagecraft/api/specialised.hpp"
+#include "stagecraft/checkpoint/memory_tensors.hpp"
 #include "stagecraft/dispatch/planner.hpp"
 #include "stagecraft/engine/host_model.hpp"
 #include "stagecraft/kernels/common/gpu_layout.hpp"
@@ -63,7 +64,8 @@ template <class Family, class Backend>
   target device = gpu_layout::describe(options.type.value_or(gpu_layout::type_for(stored)),
                                        gpu_layout::hopper_shared_bytes);
   device.fuse = options.fuse;
-  const lowered_model lowered(definition, device, options, std::numeric_limits<std::size_t>::max());
+  const lowered_model lowered(definition, device, memory_tensors(), options,
+                              std::numeric_limits<std::size_t>::max());
   const plan& decode = lowered.plan_of({true, true});
   const plan& prefill = lowered.plan_of({false, false});
   model_outline result{{},

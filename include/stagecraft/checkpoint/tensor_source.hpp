@@ -2,12 +2,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "stagecraft/core/element_type.hpp"
 #include "stagecraft/core/require.hpp"
+#include "stagecraft/core/weight_coding.hpp"
 
 namespace stagecraft {
 
@@ -53,6 +55,21 @@ class tensor_source {
   /// Fills `bytes` from the tensor's data, starting `offset_bytes` into it.
   virtual void read(const std::string& name, std::uint64_t offset_bytes,
                     std::span<std::byte> bytes) const = 0;
+
+  /// Whether the tensor is a quantised matrix, which `info` and `read` give dequantised.
+  [[nodiscard]] virtual bool is_quantized(const std::string& /*name*/) const { return false; }
+
+  /// Set for a quantised matrix whose codes can be read.
+  [[nodiscard]] virtual std::optional<matrix_coding> coding(const std::string& /*name*/) const {
+    return std::nullopt;
+  }
+
+  /// Fills `to` with a rectangle of the codes, whose `first_column` starts a group unless that is a whole
+  /// row.
+  virtual void read_codes(const std::string& name, int /*first_row*/, int /*first_column*/,
+                          const coded_rows& /*to*/) const {
+    fail("tensor {} has no codes", name);
+  }
 };
 
 }  // namespace stagecraft

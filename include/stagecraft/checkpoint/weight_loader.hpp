@@ -2,18 +2,17 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cmath>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
+#include <deque>
 #include <future>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "stagecraft/checkpoint/float_conversion.hpp"
 #include "stagecraft/checkpoint/tensor_names.hpp"
 #include "stagecraft/checkpoint/tensor_source.hpp"
+#include "stagecraft/checkpoint/weight_rows.hpp"
 #include "stagecraft/core/observer.hpp"
 #include "stagecraft/core/require.hpp"
 #include "stagecraft/core/weight.hpp"
@@ -25,6 +24,8 @@ namespace stagecraft {
 class weight_loader {
  public:
   static constexpr std::size_t piece_bytes = std::size_t{4} << 20U;
+  /// The most columns of 16-bit values whose least band fits in a piece, with its codes.
+  static constexpr int widest_coded_row = 40960;
 
   weight_loader(const tensor_source& source, tensor_names names) : source_(source), names_(names) {}
 
@@ -46,10 +47,19 @@ class weight_loader {
 
   /// Each thread calls `make_sink()`, and then for each piece reads into `sink.buffer()`, which holds
   /// `piece_bytes`, and calls `sink.store(piece)`. A piece has up to `usual_bytes`, unless one row has more.
+  /// A coded weight comes as `weight_band`s instead.
   void load(const std::vector<std::pair<weight_request, weight_view>>& wanted, int threads,
             const observer& events, const auto& make_sink, std::size_t usual_bytes = piece_bytes) const {
     std::vector<job> jobs;
-    for (const auto& [request, target] : wanted) cut(request, target, usual_bytes, jobs);
+    std::deque<detail::weight_rows> all_rows;
+    for (const auto& [request, target] : wanted) {
+      const detail::weight_rows& rows = all_rows.emplace_back(source_, names_, request);
+      if (target.coding.format != nullptr) {
+        cut_bands(rows, target, usual_bytes, jobs);
+      } else {
+        cut_pieces(rows, target, request.transposed, usual_bytes, jobs);
+      }
+    }
     std::uint64_t total_bytes = 0;
     for (const job& next : jobs) total_bytes += next.bytes;
 
@@ -59,8 +69,7 @@ class weight_loader {
       try {
         auto sink = make_sink();
         for (std::size_t i = next_job++; i < jobs.size(); i = next_job++) {
-          read(jobs[i], sink.buffer());
-          sink.store(jobs[i].piece);
+          run(jobs[i], sink);
           if (const std::uint64_t done = done_bytes += jobs[i].bytes; done < total_bytes)
             listener.report({"weights", done, total_bytes});
         }
@@ -78,79 +87,69 @@ class weight_loader {
   }
 
  private:
+  /// A piece of one run, or a band.
   struct job {
-    std::string name;
-    std::uint64_t first;  ///< In elements.
+    const detail::weight_rows* rows;
     std::size_t bytes;
-    weight_piece piece;
-    bool unit_length;
+    const detail::row_run* run = nullptr;
+    int first_line = 0;
+    weight_piece piece = {};
+    weight_band band = {};
   };
 
-  /// Lines of a tensor that stay together.
-  struct run {
-    int stored;
-    int placed;
-    int lines;
-  };
-
-  static std::vector<run> runs_of(const weight_request& request, const weight_part& part) {
-    const auto [skipped, kv_heads, head_size, unit_length] = part.arrangement;
-    require(!request.transposed || part.arrangement == row_arrangement{},
-            "tensor {} is transposed, so its rows cannot be rearranged", part.name);
-    if (kv_heads == 0) return {{skipped, 0, request.transposed ? request.columns : part.rows}};
-    const int queries = (part.rows / kv_heads) - (2 * head_size);
-    require(head_size > 0 && queries > 0 && part.rows % kv_heads == 0,
-            "tensor {} has {} rows, which are not {} groups of heads of {}", part.name, part.rows, kv_heads,
-            head_size);
-    std::vector<run> runs(3 * static_cast<std::size_t>(kv_heads));
-    for (int i = 0, stored = skipped; i < 3 * kv_heads; stored += runs[i++].lines) {
-      const int lines = i % 3 == 0 ? queries : head_size;
-      const int start = i % 3 == 0 ? 0 : kv_heads * (queries + (i % 3 == 2 ? head_size : 0));
-      runs[i] = {stored, start + (i / 3 * lines), lines};
-    }
-    return runs;
-  }
-
-  void cut(const weight_request& request, const weight_view& target, std::size_t usual_bytes,
-           std::vector<job>& jobs) const {
-    int first_row = 0;
-    for (const weight_part& part : request.parts) {
-      const std::string name = names_.find(source_, part.name);
-      const bool unit_length = part.arrangement.unit_length;
-      const element_type type = unit_length ? element_type::f32 : source_.info(name).type;
-      const int line_length = request.transposed ? part.rows : request.columns;
-      const std::size_t line_bytes = line_length * size_of(type);
-      require(line_bytes <= piece_bytes, "tensor {} has rows of {} bytes; the limit is {}", name, line_bytes,
-              piece_bytes);
+  static void cut_pieces(const detail::weight_rows& rows, const weight_view& target, bool transposed,
+                         std::size_t usual_bytes, std::vector<job>& jobs) {
+    for (const detail::row_run& run : rows.runs()) {
+      const int line_length = rows.line_length(run);
+      const std::size_t line_bytes = line_length * size_of(run.type);
+      require(line_bytes <= piece_bytes, "tensor {} has rows of {} bytes; the limit is {}", run.name,
+              line_bytes, piece_bytes);
       const int piece_lines = std::max(1, static_cast<int>(usual_bytes / line_bytes));
-      for (const auto [stored, placed, lines] : runs_of(request, part)) {
-        for (int line = 0; line < lines; line += piece_lines) {
-          const int count = std::min(piece_lines, lines - line);
-          jobs.push_back({name,
-                          static_cast<std::uint64_t>(stored + line) * line_length,
-                          count * line_bytes,
-                          {target, first_row + (request.transposed ? 0 : placed + line),
-                           request.transposed ? line : 0, count, line_length, request.transposed, type},
-                          unit_length});
-        }
+      const int lines = transposed ? target.columns : run.rows;
+      for (int line = 0; line < lines; line += piece_lines) {
+        const int count = std::min(piece_lines, lines - line);
+        jobs.push_back({&rows,
+                        count * line_bytes,
+                        &run,
+                        line,
+                        {target, run.placed + (transposed ? 0 : line), transposed ? line : 0, count,
+                         line_length, transposed, run.type}});
       }
-      first_row += round_up(part.rows, request.part_multiple);
     }
   }
 
-  void read(const job& next, std::byte* buffer) const {
-    if (!next.unit_length)
-      return source_.read(next.name, next.first * size_of(next.piece.type), {buffer, next.bytes});
-    std::vector<float> values =
-        detail::read_as_floats(source_, next.name, next.first, next.bytes / sizeof(float));
-    const int width = next.piece.line_length;
-    for (float* row = values.data(); row != values.data() + values.size(); row += width) {
-      double squares = 0;
-      for (int i = 0; i < width; ++i) squares += double{row[i]} * row[i];
-      const auto length = static_cast<float>(std::max(std::sqrt(squares), 1e-12));  // As in PyTorch.
-      for (int i = 0; i < width; ++i) row[i] /= length;
+  static void cut_bands(const detail::weight_rows& rows, const weight_view& target, std::size_t usual_bytes,
+                        std::vector<job>& jobs) {
+    weight_band band{target, 0, 0, rows.common_type()};
+    band.count = weight_band::row_multiple / band.halves();
+    const std::size_t least_bytes = band.value_bytes() + band.codes().bytes();
+    require(least_bytes <= piece_bytes, "tensor {} has rows of {} {} values, too many to code",
+            rows.runs().front().name, target.columns, name_of(band.type));
+    const int step = band.count * std::max(1, static_cast<int>(usual_bytes / least_bytes));
+    for (const int end = target.rows / band.halves(); band.first_row < end; band.first_row += step) {
+      band.count = std::min(step, end - band.first_row);
+      jobs.push_back({.rows = &rows, .bytes = band.bytes(), .band = band});
     }
-    std::memcpy(buffer, values.data(), next.bytes);
+  }
+
+  static void read_band(const detail::weight_rows& rows, const weight_band& band, std::byte* to) {
+    for (int own = 0; own < band.rows(); own += band.count) {
+      if (band.target.coding.stored) {
+        rows.read_codes(band.row_of(own), band.codes().placed_at(to).part(own, band.count));
+      } else {
+        rows.read_values(band.row_of(own), band.count, band.type,
+                         to + (size_of(band.type) * own * band.target.columns));
+      }
+    }
+  }
+
+  static void run(const job& next, auto& sink) {
+    if (next.run == nullptr) {
+      read_band(*next.rows, next.band, sink.buffer());
+      return sink.store(next.band);
+    }
+    next.rows->read_lines(*next.run, next.first_line, next.piece.lines, sink.buffer());
+    sink.store(next.piece);
   }
 
   const tensor_source& source_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <compare>
+#include <cstddef>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -9,6 +10,7 @@
 
 #include "stagecraft/core/element_type.hpp"
 #include "stagecraft/core/host_device.hpp"
+#include "stagecraft/core/weight_coding.hpp"
 
 namespace stagecraft {
 
@@ -81,12 +83,18 @@ struct weight_request {
   friend auto operator<=>(const weight_request&, const weight_request&) = default;
 };
 
-/// A loaded weight, in its back end's layout and element type.
+/// What reads a weight. The library's own kernels can read one in any format; all others get plain values.
+enum class weight_use : std::uint8_t { other, lookup, product, head };
+
+/// A loaded weight, in its back end's layout, and in its element type unless it is coded.
 struct weight_view {
   void* data = nullptr;
   int rows = 0;
   int columns = 0;
   weight_layout layout = weight_layout::vector;
+  weight_coding coding = {};
+  /// If set, column `i` of the weight meets column `order[i]` of the input. It is a table of whole numbers.
+  const float* order = nullptr;
 };
 
 /// Whole rows of a checkpoint's tensor, on their way into a weight. If `transposed`, they are its columns.
@@ -98,6 +106,34 @@ struct weight_piece {
   int line_length = 0;
   bool transposed = false;
   element_type type = element_type::f32;
+};
+
+/// Neighbouring rows on their way into a coded weight, as many from each half if it is paired. They start a
+/// tile on every back end, and all but the last band's end one. They are `coded_rows` if the coding is
+/// `stored`.
+struct weight_band {
+  static constexpr int row_multiple = 32;
+
+  weight_view target;
+  int first_row = 0;                      ///< Within a half.
+  int count = 0;                          ///< From each half.
+  element_type type = element_type::f32;  ///< Of the values, if it has those.
+
+  [[nodiscard]] STAGECRAFT_HOST_DEVICE int halves() const {
+    return target.layout == weight_layout::paired_matrix ? 2 : 1;
+  }
+  [[nodiscard]] STAGECRAFT_HOST_DEVICE int rows() const { return halves() * count; }
+  /// The weight's row that one of the band's is.
+  [[nodiscard]] int row_of(int own) const {
+    return (own / count * (target.rows / 2)) + first_row + (own % count);
+  }
+
+  [[nodiscard]] coded_rows codes() const { return target.coding.shape(rows(), target.columns); }
+  [[nodiscard]] std::size_t value_bytes() const {
+    return target.coding.stored ? 0 : round_up<std::size_t>(size_of(type) * rows() * target.columns, 16);
+  }
+  /// What is read. A back end has room for the codes after the values.
+  [[nodiscard]] std::size_t bytes() const { return target.coding.stored ? codes().bytes() : value_bytes(); }
 };
 
 }  // namespace stagecraft

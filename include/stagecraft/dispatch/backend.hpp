@@ -7,6 +7,8 @@
 #include <typeindex>
 #include <utility>
 
+#include "stagecraft/core/formats.hpp"
+
 namespace stagecraft {
 
 namespace native_kernels {
@@ -32,6 +34,8 @@ struct backend_tag {
   static constexpr bool falls_back_to_native = false;
   /// Operations or implementations that the registrar leaves out on this back end.
   static constexpr std::array<std::string_view, 0> unused_ops = {};
+  /// Those that a GPU's kernels are compiled for. The host takes any.
+  using formats = format_list<>;
 };
 
 /// The plain fp32 twins, one kernel to an operation. Include kernels/native/runtime.hpp to compile them.
@@ -60,7 +64,8 @@ struct cuda : backend_tag {
   static constexpr bool on_gpu = true;
   static constexpr bool fuses = true;
   static constexpr bool falls_back_to_native = true;
-  /// The formats that it compiles kernels for.
+  using formats = format_list<packed_format, fp8_format, int8_format, int4_format>;
+  /// The element types that it compiles kernels for.
   static constexpr bool has_bf16 = true;
   static constexpr bool has_f16 = true;
 };
@@ -68,6 +73,7 @@ struct cuda : backend_tag {
 /// Plans as `cuda` does, but binds no kernel, so it needs neither nvcc nor a GPU.
 struct dry_run : backend_tag {
   struct step {};
+  using formats = cuda::formats;
   static constexpr std::string_view name = cuda::name;
   static constexpr std::string_view vendor = cuda::vendor;
   static constexpr bool on_gpu = true;
@@ -95,11 +101,12 @@ struct backend_facts {
   std::type_index step;
   bool falls_back_to_native;
   std::span<const std::string_view> unused_ops;
+  std::span<const weight_format* const> formats;
 
   template <class Backend>
   static backend_facts of() {
-    return {Backend::name, Backend::vendor, step_of<Backend>(), Backend::falls_back_to_native,
-            Backend::unused_ops};
+    return {Backend::name,       Backend::vendor,      step_of<Backend>(), Backend::falls_back_to_native,
+            Backend::unused_ops, Backend::formats::all};
   }
 };
 

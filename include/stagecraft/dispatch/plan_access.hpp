@@ -40,6 +40,7 @@ struct plan_draft {
   plan_side own;
   plan_side twin;
   bool on_twin = false;
+  bool replaced = false;                ///< A user's kernel runs the current operation.
   target device = own.memory.device();  ///< As the current operation sees it.
   int now = -1;                         ///< The current group.
   traffic bytes = {};                   ///< Of that group.
@@ -58,9 +59,17 @@ class plan_access {
   [[nodiscard]] regime kind() const { return draft_->kind; }
   [[nodiscard]] bool compile_mode() const { return draft_->compile_mode; }
 
-  [[gnu::cold]] weight_view weight(const weight_request& request) {
-    draft_->bytes.weights += size_of(device().type) * request.rows() * request.columns;
-    return side().memory.weight(request);
+  /// With any `use` but `other`, the weight may be coded.
+  [[gnu::cold]] weight_view weight(const weight_request& request, weight_use use = weight_use::other) {
+    const weight_view view = side().memory.weight(request, draft_->replaced ? weight_use::other : use);
+    const bool coded = view.coding.format != nullptr && device().coded_bytes != nullptr;
+    const std::size_t bits = coded ? view.coding.format->bits : 8 * size_of(device().type);
+    if (use != weight_use::lookup) draft_->bytes.weights += bits * view.rows * view.columns / 8;
+    return view;
+  }
+  /// Whether the weight will have an `order`.
+  [[nodiscard]] bool is_reordered(const weight_request& request) {
+    return !draft_->replaced && side().memory.is_reordered(request);
   }
   [[gnu::cold]] const void* vector(const weights& name, int size) {
     return weight({{{name.name(), size}}}).data;

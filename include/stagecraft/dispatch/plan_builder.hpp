@@ -103,7 +103,8 @@ class plan_builder {
     if (route().runs == routed_op::place::dropped) return false;
     ++draft_.now;
     draft_.bytes = {};
-    draft_.device.fuse = draft_.device.fuse && !surveying() && route().replacement < 0;
+    draft_.replaced = route().replacement >= 0;
+    draft_.device.fuse = draft_.device.fuse && !surveying() && !draft_.replaced;
     if (!std::exchange(stage_open_, true)) draft_.result.stages.emplace_back();
     draft_.result.stages.back().emplace_back();
     for (const op_view& member : members) {
@@ -146,8 +147,6 @@ class plan_builder {
   /// Ends a group whose last operation writes no tensor.
   [[gnu::cold]] void end() {
     if (route().runs == routed_op::place::dropped) return;
-    // An operation that reads only token ids looks a few rows of its weights up.
-    if (draft_.bytes.each_token + draft_.bytes.each_output == 0) draft_.bytes.weights = 0;
     group().bytes = draft_.bytes;
     draft_.on_twin = false;
     draft_.device = draft_.own.memory.device();

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <string>
 #include <utility>
 #include <vector>
@@ -42,11 +43,18 @@ struct table_request {
   friend auto operator<=>(const table_request&, const table_request&) = default;
 };
 
+/// The matrices that are not plain values, by their tensors.
+using weight_codings = std::map<std::vector<weight_part>, matrix_coding>;
+
 /// A model's one block of memory: weights, then the arena, then the KV cache. Every plan is made twice. The
 /// first time, what it asks for is counted and every address is null; the second follows `place`.
 class resources {
  public:
-  resources(target device, batch_limits limits) : target_(device), limits_(limits) {}
+  resources(target device, batch_limits limits, weight_codings codings = {})
+      : target_(device), limits_(limits), codings_(std::make_shared<weight_codings>(std::move(codings))) {}
+
+  /// Empty, with the same device and codings.
+  [[nodiscard]] resources with(batch_limits limits) const { return {target_, limits, *codings_}; }
 
   [[nodiscard]] const target& device() const { return target_; }
   [[nodiscard]] const batch_limits& limits() const { return limits_; }
@@ -57,11 +65,27 @@ class resources {
   void place(void* block) { base_ = static_cast<std::byte*>(block); }
 
   /// Equal requests share one copy.
-  weight_view weight(const weight_request& request) {
-    const bool tiled = request.layout != weight_layout::vector;
-    const std::size_t rows = round_up(request.rows(), tiled ? target_.tile_rows : 1);
-    const std::size_t columns = round_up(request.columns, tiled ? target_.tile_columns : 1);
-    return view_of(request, reserve(weights_, request, rows * columns * size_of(target_.type)));
+  weight_view weight(const weight_request& request, weight_use use = weight_use::other) {
+    weight_view view{nullptr, request.rows(), request.columns, request.layout};
+    const auto coded = use == weight_use::other ? codings_->end() : codings_->find(request.parts);
+    // A lookup cannot follow an order, so it gets a copy of its own.
+    if (coded != codings_->end() && (use != weight_use::lookup || coded->second.order.empty())) {
+      const auto& [coding, order] = coded->second;
+      view.coding = coding;
+      if (!order.empty()) view.order = constant({order.begin(), order.end()});
+    }
+    const auto [entry, is_new] = weights_.try_emplace({request, view.coding.format != nullptr},
+                                                      stored_weight{view, need_.weight_bytes, use});
+    if (is_new) need_.weight_bytes += round_up(bytes_of(view), buffer_alignment);
+    entry->second.use = std::max(entry->second.use, use);
+    view.data = at(entry->second.offset);
+    return view;
+  }
+
+  /// Whether the weight's columns are in another order than its input's.
+  [[nodiscard]] bool is_reordered(const weight_request& request) const {
+    const auto coded = codings_->find(request.parts);
+    return coded != codings_->end() && !coded->second.order.empty();
   }
 
   const float* constant(const std::vector<float>& table) {
@@ -86,7 +110,16 @@ class resources {
   [[nodiscard]] std::vector<std::pair<weight_request, weight_view>> weights_to_load() const {
     std::vector<std::pair<weight_request, weight_view>> all;
     all.reserve(weights_.size());
-    for (const auto& [request, offset] : weights_) all.emplace_back(request, view_of(request, offset));
+    for (const auto& [key, stored] : weights_)
+      all.emplace_back(key.first, stored.view).second.data = at(stored.offset);
+    return all;
+  }
+
+  /// For each weight, the last of its uses in the order of their enum.
+  [[nodiscard]] std::vector<std::pair<weight_request, weight_use>> uses() const {
+    std::vector<std::pair<weight_request, weight_use>> all;
+    all.reserve(weights_.size());
+    for (const auto& [key, stored] : weights_) all.emplace_back(key.first, stored.use);
     return all;
   }
 
@@ -99,6 +132,12 @@ class resources {
   }
 
  private:
+  struct stored_weight {
+    weight_view view;  ///< Without its addresses.
+    std::size_t offset;
+    weight_use use;
+  };
+
   template <class Key>
   std::size_t reserve(std::map<Key, std::size_t>& known, const Key& key, std::size_t bytes) {
     const auto [entry, is_new] = known.try_emplace(key, need_.weight_bytes);
@@ -108,14 +147,18 @@ class resources {
 
   [[nodiscard]] void* at(std::size_t offset) const { return placed() ? base_ + offset : nullptr; }
 
-  [[nodiscard]] weight_view view_of(const weight_request& request, std::size_t offset) const {
-    return {at(offset), request.rows(), request.columns, request.layout};
+  [[nodiscard]] std::size_t bytes_of(const weight_view& weight) const {
+    if (weight.coding.format != nullptr && target_.coded_bytes != nullptr) return target_.coded_bytes(weight);
+    const bool tiled = weight.layout != weight_layout::vector;
+    return size_of(target_.type) * round_up(weight.rows, tiled ? target_.tile_rows : 1) *
+           round_up(weight.columns, tiled ? target_.tile_columns : 1);
   }
 
   target target_;
   batch_limits limits_;
   memory_need need_;
-  std::map<weight_request, std::size_t> weights_;
+  std::shared_ptr<const weight_codings> codings_;
+  std::map<std::pair<weight_request, bool>, stored_weight> weights_;  ///< By whether it is coded, too.
   std::map<std::vector<float>, std::size_t> constants_;
   std::map<table_request, std::size_t> tables_;
   std::map<std::size_t, std::size_t> zeros_;

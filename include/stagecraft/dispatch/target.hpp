@@ -1,7 +1,12 @@
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+
 #include "stagecraft/core/batch.hpp"
 #include "stagecraft/core/element_type.hpp"
+#include "stagecraft/core/weight.hpp"
 
 namespace stagecraft {
 
@@ -15,6 +20,10 @@ struct target {
   int few_tokens = 0;         ///< Up to this many tokens, a linear streams its weights once.
   int widest_fused_norm = 0;  ///< The widest norm that such a linear has room for.
   bool on_gpu = false;
+  /// The size of a coded matrix. Null if the back end keeps no codes, but the values that they stand for.
+  std::size_t (*coded_bytes)(const weight_view&) = nullptr;
+  /// From this size up, a tensor is read faster as `packed_format`.
+  std::int64_t least_packed_values = std::numeric_limits<std::int64_t>::max();
 };
 
 /// A kind of batch that gets a plan of its own.

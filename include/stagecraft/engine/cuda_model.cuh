@@ -93,7 +93,8 @@ class cuda_model final : public model {
       return pool_step + batch_bytes(limits, vocabulary) + staging_bytes_for(weight_bytes, threads) +
              (eager ? 0 : step_graphs::most_bytes(launches));
     };
-    return {definition, describe(definition, source, options), options, free_bytes(options), other_bytes};
+    return {definition, describe(definition, source, options), source, options, free_bytes(options),
+            other_bytes};
   }
 
   ~cuda_model() override { while_dying_.emplace(device_); }

@@ -17,6 +17,39 @@
 namespace stagecraft::detail {
 
 using piece_store = std::function<void(const weight_piece&, const std::byte*)>;
+using band_store = std::function<void(const weight_band&, const coded_rows&)>;
+
+/// One loading thread's way into a block. Without a `band_store`, it stores the values that codes stand for.
+class host_sink {
+ public:
+  host_sink(const piece_store& pieces, const band_store& bands) : pieces_(pieces), bands_(bands) {}
+
+  [[nodiscard]] std::byte* buffer() const { return bytes_.get(); }
+  void store(const weight_piece& piece) const { pieces_(piece, buffer()); }
+
+  void store(const weight_band& band) const {
+    const weight_format& format = *band.target.coding.format;
+    const coded_rows codes = band.codes().placed_at(buffer() + band.value_bytes());
+    std::vector<float> values(codes.columns);
+    for (int row = 0; row < codes.rows && !band.target.coding.stored; ++row) {
+      convert(buffer() + (size_of(band.type) * row * codes.columns), band.type, values.data(),
+              element_type::f32, values.size());
+      format.quantize(values.data(), codes.part(row, 1));
+    }
+    if (bands_) return bands_(band, codes);
+    for (int row = 0; row < codes.rows; ++row) {
+      decode_row(format, codes, row, values.data());
+      pieces_({band.target, band.row_of(row), 0, 1, codes.columns},
+              reinterpret_cast<const std::byte*>(values.data()));
+    }
+  }
+
+ private:
+  const piece_store& pieces_;
+  const band_store& bands_;
+  std::unique_ptr<std::byte[]> bytes_ =
+      std::make_unique_for_overwrite<std::byte[]>(weight_loader::piece_bytes);
+};
 
 /// With zeros where the weights will be.
 inline buffer allocate_host_block(const memory_need& need, const allocator& callers) {
@@ -27,23 +60,16 @@ inline buffer allocate_host_block(const memory_need& need, const allocator& call
 }
 
 [[gnu::cold]] inline void load_host_block(const resources& memory, const model_weights& source,
-                                          const load_options& options, const piece_store& store) {
-  struct sink {
-    const piece_store& target;
-    std::unique_ptr<std::byte[]> bytes =
-        std::make_unique_for_overwrite<std::byte[]>(weight_loader::piece_bytes);
-
-    [[nodiscard]] std::byte* buffer() const { return bytes.get(); }
-    void store(const weight_piece& piece) const { target(piece, bytes.get()); }
-  };
+                                          const load_options& options, const piece_store& pieces,
+                                          const band_store& bands = {}) {
   // Small enough to be packed from the cache that it was read into.
   constexpr std::size_t cached_piece_bytes = std::size_t{512} << 10U;
   source.load_floats(memory, [](void* address, const std::vector<float>& values) {
     std::ranges::copy(values, static_cast<float*>(address));
   });
   source.load(
-      memory.weights_to_load(), thread_count(options), options.events, [&] { return sink{store}; },
-      cached_piece_bytes);
+      memory.weights_to_load(), thread_count(options), options.events,
+      [&] { return host_sink(pieces, bands); }, cached_piece_bytes);
 }
 
 inline void copy_host_page(void* cache, std::span<const page_run> pools, int from, int to) {

@@ -36,7 +36,8 @@ class host_model final : public model {
     twins_.load(lowered_, stored, options);
     detail::load_host_block(
         lowered_.memory(), stored, options,
-        [this](const weight_piece& piece, const std::byte* bytes) { runtime_.store(piece, bytes); });
+        [this](const weight_piece& piece, const std::byte* bytes) { runtime_.store(piece, bytes); },
+        code_store());
   }
 
   static lowered_model lower(const model_definition& definition, const tensor_source& source,
@@ -48,7 +49,8 @@ class host_model final : public model {
              (weight_loader::piece_bytes * weight_loader::threads_for(weight_bytes, threads)) +
              Runtime::scratch_bytes(threads);
     };
-    return {definition, describe(definition, source, options), options, available_host_bytes(), other_bytes};
+    return {definition, describe(definition, source, options), source, options, available_host_bytes(),
+            other_bytes};
   }
 
   [[nodiscard]] const model_info& info() const override { return lowered_.info(); }
@@ -91,6 +93,15 @@ class host_model final : public model {
   }
 
  private:
+  /// Empty for a back end that keeps no codes.
+  detail::band_store code_store() {
+    if constexpr (requires(weight_band band, coded_rows codes) { runtime_.store(band, codes); }) {
+      return [this](const weight_band& band, const coded_rows& codes) { runtime_.store(band, codes); };
+    } else {
+      return {};
+    }
+  }
+
   running_step begin(std::span<const chunk> chunks) {
     const batch_view& batch = batch_.begin(chunks, info(), lowered_.history(), results_.data(), top_.data());
     shape_ = batch;

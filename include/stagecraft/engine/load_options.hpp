@@ -10,6 +10,7 @@
 #include "stagecraft/checkpoint/tensor_source.hpp"
 #include "stagecraft/core/buffer.hpp"
 #include "stagecraft/core/element_type.hpp"
+#include "stagecraft/core/formats.hpp"
 #include "stagecraft/core/observer.hpp"
 #include "stagecraft/core/profiler.hpp"
 #include "stagecraft/dispatch/instruction_set.hpp"
@@ -37,6 +38,22 @@ struct engine_options {
   /// a result run them.
   bool background = true;
   speculation_options speculation = {};
+};
+
+/// It changes the results. Matrices that the checkpoint has quantised keep its codes. See
+/// docs/quantisation.md.
+struct quantize_options {
+  const weight_format* weights =
+      nullptr;  ///< Such as `format_of<int4_format>`. Without one, nothing is quantised.
+  const weight_format* head = nullptr;  ///< By default the same, but `int8` in place of a narrower format.
+  /// Whether the CPU rounds the inputs of integer weights to 8 bits, to multiply them as integers. By default
+  /// it does so for matrices that are quantised at load.
+  std::optional<bool> inputs = {};
+
+  [[nodiscard]] const weight_format* format_for(bool is_head) const {
+    if (is_head && head != nullptr) return head;
+    return is_head && weights != nullptr && weights->bits < 8 ? format_of<int8_format> : weights;
+  }
 };
 
 /// How a model is loaded. A size of 0 leaves it to the library.
@@ -74,6 +91,11 @@ struct load_options {
   std::vector<model_edit> edits = {};  ///< From `insert_ops` and `replace_ops`, applied in order.
   /// Tensors beside the checkpoint's, or in place of them. The last source that has a name gives it.
   std::vector<std::shared_ptr<const tensor_source>> extra_weights = {};
+
+  quantize_options quantize = {};
+  /// Whether the GPU holds bf16 matrices as `packed_format`, which changes no bit of any result. By default
+  /// it does where that is faster.
+  std::optional<bool> pack_weights = {};
 };
 
 }  // namespace stagecraft

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <functional>
 #include <limits>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -14,6 +15,7 @@
 #include "stagecraft/checkpoint/weight_loader.hpp"
 #include "stagecraft/dispatch/host.hpp"
 #include "stagecraft/dispatch/registrar.hpp"
+#include "stagecraft/engine/choose_codings.hpp"
 #include "stagecraft/engine/load_options.hpp"
 #include "stagecraft/engine/model.hpp"
 #include "stagecraft/engine/model_definition.hpp"
@@ -34,15 +36,20 @@ class lowered_model {
 
   /// Sizes everything to fit `available_bytes` and the options' limit, or throws. Allocates nothing.
   [[gnu::cold]] lowered_model(const model_definition& definition, const target& device,
-                              const load_options& options, std::size_t available_bytes,
-                              overhead other_bytes = {})
+                              const tensor_source& source, const load_options& options,
+                              std::size_t available_bytes, overhead other_bytes = {})
       : lower_(definition.lower),
         other_bytes_(std::move(other_bytes)),
         taps_(options.taps),
         memory_(device, first_limits(definition, options)),
         twin_({}, memory_.limits()),
         rules_{definition.backend, options.ops, options.edits} {
-    choose_kernels(definition, options);
+    const model_survey survey(definition, device, options);
+    choose_kernels(survey, definition, options);
+    const weight_codings codings =
+        detail::coding_chooser(definition, device, source, options).choose(survey.memory);
+    memory_ = {device, memory_.limits(), codings};
+    twin_ = {{}, memory_.limits(), detail::rounding_only(codings)};
     lower_all();
     const bool limited = options.memory_limit > 0 && options.memory_limit <= available_bytes;
     const std::size_t room = limited ? options.memory_limit : available_bytes;
@@ -72,7 +79,8 @@ class lowered_model {
              .memory = need,
              .special_length = plan_of({}).special_length,
              .ops = std::move(info_.ops),
-             .rewinds = !plan_of({}).has_page_state};
+             .rewinds = !plan_of({}).has_page_state,
+             .formats = formats_in_use()};
   }
 
   [[nodiscard]] const model_info& info() const { return info_; }
@@ -121,8 +129,9 @@ class lowered_model {
   }
 
  private:
-  [[gnu::cold]] void choose_kernels(const model_definition& definition, const load_options& options) {
-    routes_ = model_survey(definition, memory_.device(), options).ops;
+  [[gnu::cold]] void choose_kernels(const model_survey& survey, const model_definition& definition,
+                                    const load_options& options) {
+    routes_ = survey.ops;
     registrar chooser(rules_, memory_.device(), routes_, options.events);
     chooser.route(routes_);
     if (options.ops.compile_mode) {
@@ -134,6 +143,14 @@ class lowered_model {
     for (const routed_op& op : model_survey(definition.twin(), {}, options).ops) {
       for (const kernel_request& request : op.requests) rules_.twins.emplace(request.call, request.twin);
     }
+  }
+
+  [[gnu::cold]] [[nodiscard]] std::vector<std::string_view> formats_in_use() const {
+    std::set<std::string_view> names;
+    for (const auto& [request, view] : memory_.weights_to_load()) {
+      if (view.coding.format != nullptr) names.insert(view.coding.format->name);
+    }
+    return {names.begin(), names.end()};
   }
 
   static batch_limits first_limits(const model_definition& definition, const load_options& options) {
@@ -186,8 +203,8 @@ class lowered_model {
   /// cache, so its size for the least cache and for the wanted one give a first guess.
   [[gnu::cold]] void shrink_cache(std::size_t room, bool limited, const load_options& options, int context) {
     const auto resize = [&](int pages) {
-      memory_ = resources(memory_.device(), limits_for(pages, options, context));
-      twin_ = resources({}, memory_.limits());
+      memory_ = memory_.with(limits_for(pages, options, context));
+      twin_ = twin_.with(memory_.limits());
       lower_all();
       return measure().total();
     };

@@ -72,6 +72,7 @@ struct model_info {
   registration ops = {};
   /// Whether a position may be run again with another token. An operation's state for each page forbids it.
   bool rewinds = true;
+  std::vector<std::string_view> formats = {};  ///< Those that some of its matrices are in, sorted.
 };
 
 /// A loaded model of any family on any back end. One thread at a time may use it.

@@ -48,7 +48,7 @@ struct model_survey {
   for (const auto& [request, view] : model_survey(definition, device, {}).memory.weights_to_load()) {
     const std::string name = definition.names.find(source, request.parts.front().name);
     const auto has = [&](const auto& extra) { return extra->contains(name); };
-    if (request.layout != weight_layout::vector && source.contains(name) &&
+    if (request.layout != weight_layout::vector && source.contains(name) && !source.is_quantized(name) &&
         std::ranges::none_of(options.extra_weights, has))
       return source.info(name).type;
   }

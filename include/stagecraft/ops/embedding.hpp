@@ -20,7 +20,8 @@ class embedding : public model_op<"embedding", role::alone, key<Out, tensor>, ke
 
   tensor lower(auto& plan, token_ids /*tokens*/) const {
     const weight_view table = plan.weight(
-        {{{weights_["weight"].name(), rows_, {.skipped = skipped_}}}, width_, weight_layout::matrix});
+        {{{weights_["weight"].name(), rows_, {.skipped = skipped_}}}, width_, weight_layout::matrix},
+        weight_use::lookup);
     const tensor output = plan.allocate(width_, row_kind::tokens, plan.device().type);
     plan.launch(embedding_call{table, ByPosition, output});
     return output;

@@ -69,8 +69,8 @@ class experts : public tensor_op<"experts", role::alone, Out, In, Routes> {
                              .experts = count_,
                              .width = width_,
                              .function = function_,
-                             .gate_up = plan.weight(gate_up),
-                             .down = plan.weight(down),
+                             .gate_up = plan.weight(gate_up, weight_use::product),
+                             .down = plan.weight(down, weight_use::product),
                              .activated = plan.allocate(chosen * width_, input.rows, input.type),
                              .results = plan.allocate(chosen * input.width, input.rows, input.type),
                              .sorting = plan.device().on_gpu ? plan.scratch(gpu_layout::sorting_bytes(

@@ -44,14 +44,18 @@ class linear : public tensor_op<"linear", role::linear, Out, In> {
 
   template <class Tail>
   tensor emit(auto& plan, linear_call<Tail> call) const {
+    const weight_request matrix{matrices_, call.input.width,
+                                call.tail.paired ? weight_layout::paired_matrix : weight_layout::matrix,
+                                options_.transposed};
+    const bool reorders = plan.is_reordered(matrix);
     if (call.norm.enabled &&
-        !(plan.kind().few_tokens && call.input.width <= plan.device().widest_fused_norm)) {
+        (reorders || !plan.kind().few_tokens || call.input.width > plan.device().widest_fused_norm)) {
       const tensor normed = plan.allocate_like(call.input);
       plan.launch(norm_call{call.input, std::exchange(call.norm, {}), normed});
       call.input = normed;
     }
-    const weight_layout layout = call.tail.paired ? weight_layout::paired_matrix : weight_layout::matrix;
-    call.weight = plan.weight({matrices_, call.input.width, layout, options_.transposed});
+    if (reorders) call.reordered = plan.allocate_like(call.input).data;
+    call.weight = plan.weight(matrix, use_on(call.input));
     if (options_.bias) call.bias = plan.weight({biases_}).data;
     const tensor product{nullptr, call.weight.rows,
                          options_.fp32_output ? element_type::f32 : call.input.type, call.input.rows};
@@ -61,6 +65,12 @@ class linear : public tensor_op<"linear", role::linear, Out, In> {
   }
 
  private:
+  /// Logits for every token choose experts, and are too delicate to quantise.
+  [[nodiscard]] weight_use use_on(const tensor& input) const {
+    if (!options_.fp32_output) return weight_use::product;
+    return input.rows == row_kind::outputs ? weight_use::head : weight_use::other;
+  }
+
   void add_part(const weights& w, int outputs) {
     require(outputs > 0, "linear: {} has {} outputs", w.name(), outputs);
     matrices_.push_back({w["weight"].name(), outputs, options_.rows});

@@ -59,10 +59,12 @@ struct linear_call {
   const void* bias = nullptr;
   Tail tail = {};
   tensor output = {};
+  void* reordered =
+      nullptr;  ///< Scratch of the input's size, if the weight has an `order`. Then there is no norm.
 
   template <class OtherTail>
   [[nodiscard]] linear_call<OtherTail> with(const OtherTail& other) const {
-    return {input, norm, weight, bias, other, output};
+    return {input, norm, weight, bias, other, output, reordered};
   }
 };
 

@@ -1,0 +1,141 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <string>
+#include <vector>
+
+#include "stagecraft/checkpoint/float_conversion.hpp"
+#include "stagecraft/checkpoint/tensor_names.hpp"
+#include "stagecraft/core/weight.hpp"
+
+namespace stagecraft::detail {
+
+/// Rows of a tensor that stay together in a weight.
+struct row_run {
+  std::string name;
+  int stored;  ///< The first one's place in the tensor,
+  int placed;  ///< and in the weight.
+  int rows;
+  bool unit_length;
+  element_type type;  ///< That `read_lines` gives.
+};
+
+/// Where a checkpoint holds each row of a weight, and how to read them.
+class weight_rows {
+ public:
+  [[gnu::cold]] weight_rows(const tensor_source& source, const tensor_names& names,
+                            const weight_request& request)
+      : source_(source),
+        columns_(request.columns),
+        transposed_(request.transposed),
+        padded_(request.part_multiple > 1) {
+    int first_row = 0;
+    for (const weight_part& part : request.parts) {
+      add_runs(names.find(source, part.name), part, first_row);
+      first_row += round_up(part.rows, request.part_multiple);
+    }
+  }
+
+  [[nodiscard]] const std::vector<row_run>& runs() const { return runs_; }
+
+  /// The elements of a stored line: a row of the weight or, if the tensor is transposed, a column.
+  [[nodiscard]] int line_length(const row_run& run) const { return transposed_ ? run.rows : columns_; }
+
+  /// `first` counts from the run's start.
+  void read_lines(const row_run& run, int first, int count, std::byte* to) const {
+    const int length = line_length(run);
+    const std::uint64_t start = static_cast<std::uint64_t>(run.stored + first) * length;
+    const std::size_t elements = static_cast<std::size_t>(count) * length;
+    if (!run.unit_length)
+      return source_.read(run.name, start * size_of(run.type), {to, elements * size_of(run.type)});
+    std::vector<float> values = read_as_floats(source_, run.name, start, elements);
+    for (float* row = values.data(); row != values.data() + values.size(); row += length) {
+      double squares = 0;
+      for (int i = 0; i < length; ++i) squares += double{row[i]} * row[i];
+      const auto norm = static_cast<float>(std::max(std::sqrt(squares), 1e-12));  // As in PyTorch.
+      for (int i = 0; i < length; ++i) row[i] /= norm;
+    }
+    std::memcpy(to, values.data(), elements * sizeof(float));
+  }
+
+  /// A type that holds all of the weight's values.
+  [[nodiscard]] element_type common_type() const {
+    const auto is_like_first = [&](const row_run& run) { return run.type == runs_.front().type; };
+    return std::ranges::all_of(runs_, is_like_first) ? runs_.front().type : element_type::f32;
+  }
+
+  /// Rows of the weight, however they are stored, in its `common_type`.
+  void read_values(int first, int count, element_type type, std::byte* to) const {
+    const std::size_t row_bytes = size_of(type) * columns_;
+    if (padded_) std::memset(to, 0, count * row_bytes);
+    each_overlap(first, count, [&](const row_run& run, int within, int place, int rows) {
+      std::byte* const target = to + (place * row_bytes);
+      if (run.type == type) return read_rows(run, within, rows, target);
+      std::vector<std::byte> stored(size_of(run.type) * columns_ * rows);
+      read_rows(run, within, rows, stored.data());
+      convert(stored.data(), run.type, target, type, static_cast<std::size_t>(columns_) * rows);
+    });
+  }
+
+  /// The codes that the checkpoint has for rows of the weight.
+  void read_codes(int first, const coded_rows& to) const {
+    if (padded_) {
+      std::fill_n(to.scales, to.rows * to.groups(), 0.0F);
+      std::fill_n(to.zeros, to.rows * to.groups(), 0);
+      std::fill_n(to.codes, to.rows * to.columns, 0);
+    }
+    each_overlap(first, to.rows, [&](const row_run& run, int within, int place, int rows) {
+      source_.read_codes(run.name, run.stored + within, 0, to.part(place, rows));
+    });
+  }
+
+ private:
+  void add_runs(const std::string& name, const weight_part& part, int first_row) {
+    const auto [skipped, kv_heads, head_size, unit_length] = part.arrangement;
+    require(!transposed_ || part.arrangement == row_arrangement{},
+            "tensor {} is transposed, so its rows cannot be rearranged", part.name);
+    const element_type type = unit_length ? element_type::f32 : source_.info(name).type;
+    if (kv_heads == 0) return runs_.push_back({name, skipped, first_row, part.rows, unit_length, type});
+    const int queries = (part.rows / kv_heads) - (2 * head_size);
+    require(head_size > 0 && queries > 0 && part.rows % kv_heads == 0,
+            "tensor {} has {} rows, which are not {} groups of heads of {}", part.name, part.rows, kv_heads,
+            head_size);
+    for (int i = 0, stored = skipped; i < 3 * kv_heads; ++i, stored += runs_.back().rows) {
+      const int rows = i % 3 == 0 ? queries : head_size;
+      const int start = i % 3 == 0 ? 0 : kv_heads * (queries + (i % 3 == 2 ? head_size : 0));
+      runs_.push_back({name, stored, first_row + start + (i / 3 * rows), rows, unit_length, type});
+    }
+  }
+
+  /// Calls `visit(run, first row within it, that row's place after `first`, rows)`.
+  void each_overlap(int first, int count, const auto& visit) const {
+    for (const row_run& run : runs_) {
+      const int from = std::max(first, run.placed);
+      const int end = std::min(first + count, run.placed + run.rows);
+      if (from < end) visit(run, from - run.placed, from - first, end - from);
+    }
+  }
+
+  void read_rows(const row_run& run, int first, int count, std::byte* to) const {
+    if (!transposed_) return read_lines(run, first, count, to);
+    const std::size_t size = size_of(run.type);
+    std::vector<std::byte> line(count * size);
+    for (std::size_t column = 0; column < static_cast<std::size_t>(columns_); ++column) {
+      source_.read(run.name, ((column * run.rows) + first) * size, line);
+      for (std::size_t row = 0; row < static_cast<std::size_t>(count); ++row)
+        std::memcpy(to + (((row * columns_) + column) * size), &line[row * size], size);
+    }
+  }
+
+  const tensor_source& source_;
+  int columns_;
+  bool transposed_;
+  bool padded_;
+  std::vector<row_run> runs_;
+};
+
+}  // namespace stagecraft::detail

@@ -1,0 +1,139 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "stagecraft/checkpoint/weight_loader.hpp"
+#include "stagecraft/engine/model_definition.hpp"
+#include "stagecraft/kernels/common/packed_chunk.hpp"
+
+namespace stagecraft::detail {
+
+/// Decides how each matrix is held: in the checkpoint's own codes, or else quantised if the options ask, or
+/// else packed where that is faster.
+class coding_chooser {
+ public:
+  coding_chooser(const model_definition& definition, const target& device, const tensor_source& source,
+                 const load_options& options)
+      : definition_(definition), device_(device), source_(source), options_(options) {}
+
+  [[gnu::cold]] weight_codings choose(const resources& surveyed) {
+    weight_codings all;
+    for (const auto& [request, use] : surveyed.uses()) {
+      if (use != weight_use::product && use != weight_use::head) continue;
+      std::optional<matrix_coding> coding = is_coded(request) ? stored(request) : made(request, use);
+      if (coding) all.emplace(request.parts, *std::move(coding));
+    }
+    if (widened_ > 0) {
+      options_.events.warn(
+          fmt::format("{} quantised weights are held as {}, which takes more memory and time: {}", widened_,
+                      name_of(device_.type), first_reason_));
+    }
+    return all;
+  }
+
+ private:
+  [[nodiscard]] std::string name_in_source(const weight_part& part) const {
+    return definition_.names.find(source_, part.name);
+  }
+
+  [[nodiscard]] bool is_coded(const weight_request& request) const {
+    return std::ranges::any_of(
+        request.parts, [&](const weight_part& part) { return source_.is_quantized(name_in_source(part)); });
+  }
+
+  [[nodiscard]] bool is_built(const weight_format& format) const {
+    return !device_.on_gpu ||
+           std::ranges::any_of(definition_.backend.formats,
+                               [&](const weight_format* built) { return built->name == format.name; });
+  }
+
+  std::optional<matrix_coding> stored(const weight_request& request) {
+    if (device_.coded_bytes == nullptr) return std::nullopt;
+    std::optional<matrix_coding> all;
+    for (const weight_part& part : request.parts) {
+      const std::optional<matrix_coding> own = source_.coding(name_in_source(part));
+      if (!own || request.transposed || part.arrangement.unit_length ||
+          request.columns > weight_loader::widest_coded_row ||
+          own->coding.group % weight_coding::group_multiple != 0)
+        return widen(part, "is stored in a way that no kernel reads");
+      if (!is_built(*own->coding.format))
+        return widen(part, fmt::format("is {}, which is not in this build", own->coding.format->name));
+      if (!all) all = own;
+      weight_coding& shared = all->coding;
+      // Each expert would need its input in an order of its own.
+      if (shared.format->name != own->coding.format->name || shared.group != own->coding.group ||
+          all->order != own->order || (!own->order.empty() && request.part_multiple > 1))
+        return widen(part, "is coded unlike those that it is stacked with");
+      shared.has_zeros = shared.has_zeros || own->coding.has_zeros;
+      if (shared.scale_type != own->coding.scale_type) shared.scale_type = element_type::f32;
+    }
+    all->coding.stored = true;
+    all->coding.coarse_inputs = options_.quantize.inputs.value_or(false);
+    return all;
+  }
+
+  std::nullopt_t widen(const weight_part& part, std::string_view reason) {
+    if (widened_++ == 0) first_reason_ = fmt::format("{} {}", part.name, reason);
+    return std::nullopt;
+  }
+
+  [[nodiscard]] std::optional<matrix_coding> made(const weight_request& request, weight_use use) const {
+    const weight_format* format = options_.quantize.format_for(use == weight_use::head);
+    if (format == nullptr)
+      return packs(request) ? std::optional(matrix_coding{{format_of<packed_format>}}) : std::nullopt;
+    require(!format->is_lossless(), "quantize: {} is no quantised format; see pack_weights", format->name);
+    require(is_built(*format), "quantize: {} is not among this build's formats for {}", format->name,
+            definition_.backend.name);
+    require(request.columns <= weight_loader::widest_coded_row,
+            "quantize: {} has rows of {} values; the limit is {}", request.parts.front().name,
+            request.columns, weight_loader::widest_coded_row);
+    return matrix_coding{{.format = format,
+                          .group = format->group,
+                          .has_zeros = format->has_zeros,
+                          .coarse_inputs = options_.quantize.inputs.value_or(true)}};
+  }
+
+  [[nodiscard]] bool packs(const weight_request& request) const {
+    if (!device_.on_gpu || device_.type != element_type::bf16 || !is_built(*format_of<packed_format>) ||
+        request.columns > weight_loader::widest_coded_row)
+      return false;
+    if (options_.pack_weights) return *options_.pack_weights;
+    return std::int64_t{request.parts.front().rows} * request.columns >= device_.least_packed_values &&
+           packs_well(request);
+  }
+
+  /// A matrix with many zeros, such as a pruned one, would be slower packed. Some rows from its middle tell.
+  [[nodiscard]] bool packs_well(const weight_request& request) const {
+    const weight_part& part = request.parts.front();
+    const std::string name = name_in_source(part);
+    if (!source_.contains(name) || source_.info(name).shape != request.stored_shape(part)) return true;
+    const auto length = static_cast<std::size_t>(request.transposed ? part.rows : request.columns);
+    const std::size_t lines = request.transposed ? request.columns : part.rows;
+    const std::size_t count = std::min<std::size_t>(lines, packed_chunk::rows);
+    return packed_chunk::mostly_fit(
+        read_as_floats(source_, name, (lines - count) / 2 * length, count * length), length);
+  }
+
+  const model_definition& definition_;
+  const target& device_;
+  const tensor_source& source_;
+  const load_options& options_;
+  int widened_ = 0;
+  std::string first_reason_;
+};
+
+/// For a block that keeps no codes, the codings that change values. It reads the checkpoint's dequantised.
+inline weight_codings rounding_only(weight_codings all) {
+  std::erase_if(all, [](const auto& entry) {
+    return entry.second.coding.stored || entry.second.coding.format->is_lossless();
+  });
+  return all;
+}
+
+}  // namespace stagecraft::detail
