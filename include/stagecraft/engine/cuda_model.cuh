@@ -20,6 +20,7 @@
 #include "stagecraft/engine/host_block.hpp"
 #include "stagecraft/engine/step_graphs.cuh"
 #include "stagecraft/engine/tracer.hpp"
+#include "stagecraft/kernels/cuda/code_band.cuh"
 #include "stagecraft/kernels/cuda/transfer.cuh"
 
 namespace stagecraft {
@@ -28,7 +29,7 @@ namespace stagecraft {
 /// while the GPU works; a step of decoding sequences, or of a few with guesses, is one graph launch. A model
 /// with twins on the host does neither. It is a template so that only a file that uses it compiles its
 /// kernels.
-template <class Step>
+template <class Backend>
 class cuda_model final : public model {
  public:
   /// The device must be current.
@@ -221,11 +222,17 @@ class cuda_model final : public model {
       return host;
     }
     void store(const weight_piece& piece) {
-      const std::size_t bytes = size_of(piece.type) * piece.lines * piece.line_length;
+      send(size_of(piece.type) * piece.lines * piece.line_length);
+      cuda_kernels::pack_piece(piece, device, type, stream);
+    }
+    void store(const weight_band& band) {
+      send(band.bytes());
+      cuda_kernels::code_band<Backend>(band, device, type, stream);
+    }
+    void send(std::size_t bytes) const {
       cuda_kernels::check(cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, stream),
                           "copying a weight");
       cuda_kernels::check(cudaEventRecord(copied.get(), stream), "copying a weight");
-      cuda_kernels::pack_piece(piece, device, type, stream);
     }
   };
 
@@ -358,7 +365,7 @@ class cuda_model final : public model {
   detail::twin_block twins_;
   std::optional<host_batch> twin_batch_;
   batch_packer packer_;
-  Step step_;
+  typename Backend::step step_;
   batch_shape newest_;
   int oldest_ = 0;
   int queued_ = 0;
@@ -381,7 +388,7 @@ template <std::derived_from<cuda> Backend>
 model_info measure_model(Backend /*backend*/, const model_definition& definition, const tensor_source& source,
                          const load_options& options) {
   const cuda_kernels::device_scope scope(options.device);
-  return cuda_model<typename Backend::step>::lower(definition, source, options).info();
+  return cuda_model<Backend>::lower(definition, source, options).info();
 }
 
 template <std::derived_from<cuda> Backend>
@@ -391,7 +398,7 @@ std::unique_ptr<model> make_model(Backend /*backend*/, const model_definition& d
           "cudaStreamPerThread is another stream in each thread; pass a stream that you made");
   const cuda_kernels::device_scope scope(options.device);
   cuda_kernels::check(cudaSetDevice(options.device), "selecting the device");
-  return std::make_unique<cuda_model<typename Backend::step>>(definition, source, options);
+  return std::make_unique<cuda_model<Backend>>(definition, source, options);
 }
 
 }  // namespace stagecraft

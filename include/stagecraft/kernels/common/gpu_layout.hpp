@@ -7,6 +7,7 @@
 #include "stagecraft/core/kv_cache.hpp"
 #include "stagecraft/core/weight.hpp"
 #include "stagecraft/dispatch/target.hpp"
+#include "stagecraft/kernels/common/packed_chunk.hpp"
 
 /// How the GPU lays out weights and cuts sums. These constants decide the bits of every result, so all
 /// kernels take them from here, and planning reads them without nvcc.
@@ -40,6 +41,38 @@ STAGECRAFT_HOST_DEVICE inline std::int64_t packed_index(const weight_view& weigh
   const int lane = (row % 8 * 4) + (column % 8 / 2);
   const int value = (column % 16 / 8 * 4) + (row % 16 / 8 * 2) + (column % 2);
   return (block * 256) + (lane * 8) + value;
+}
+
+STAGECRAFT_HOST_DEVICE constexpr int code_bytes(int bits) { return tile_rows * chunk_columns * bits / 8; }
+
+/// A quantised chunk is its codes and then planes of a 16-bit number for each row: the scales and, where
+/// there is a second, the zeros of an integer format or else what the scales lost in rounding.
+struct chunk_form {
+  static constexpr int plane_bytes = 2 * tile_rows;
+
+  int bytes = chunk_bytes;
+  int half_step = 0;  ///< To the planes of the last 32 columns, if they have their own.
+  bool has_second = false;
+
+  explicit chunk_form(const weight_coding& coding) {
+    if (coding.format == nullptr) return;
+    bytes = code_bytes(coding.format->bits) + packed_chunk::record_bytes;
+    if (coding.format->is_lossless()) return;
+    has_second = coding.format->is_integer ? coding.has_zeros : coding.scale_type != element_type::bf16;
+    const int planes = has_second ? 2 * plane_bytes : plane_bytes;
+    half_step = coding.group % chunk_columns != 0 ? planes : 0;
+    bytes = code_bytes(coding.format->bits) + planes + half_step;
+  }
+};
+
+inline std::size_t chunk_count(const weight_view& weight) {
+  return static_cast<std::size_t>(ceil_div(weight.rows, tile_rows)) * chunks_of(weight.columns);
+}
+
+/// A packed matrix has its spare plane after all its chunks.
+inline std::size_t coded_bytes(const weight_view& weight) {
+  return chunk_count(weight) * (chunk_form(weight.coding).bytes +
+                                (weight.coding.format->is_lossless() ? packed_chunk::spare_bytes : 0));
 }
 
 /// Where an element of a query or key lies among a run of them: [8 rows][8 columns] blocks, row-major, as
@@ -123,7 +156,8 @@ inline target describe(element_type type, int shared_bytes) {
           .fuse = true,
           .few_tokens = few_tokens,
           .widest_fused_norm = (shared_bytes - fixed_bytes) / ((few_tokens + 2) * 2),
-          .on_gpu = true};
+          .on_gpu = true,
+          .coded_bytes = &coded_bytes};
 }
 
 }  // namespace stagecraft::gpu_layout

@@ -40,10 +40,12 @@ int run_length_for(int picks, int experts, launcher& queue) {
   return picks <= 16 * experts ? 32 : (picks <= 48 * experts ? 64 : 128);
 }
 
-template <class T>
+template <class T, class Formats>
 void multiply_runs(const linear_call<>& call, int picks, const run_list& runs, launcher& queue) {
-  if (!has_hopper_linear<T, epilogue<>>(queue)) return launch_linear_many<T>(call, picks, queue, runs);
-  const weight_view one{nullptr, tiles_of(call) * gpu_layout::tile_rows, call.weight.columns};
+  if (!has_hopper_linear<T, epilogue<>>(queue))
+    return launch_linear_many<T, Formats>(call, picks, queue, runs);
+  weight_view one = call.weight;
+  one.rows = tiles_of(call) * gpu_layout::tile_rows;
   // With under four tiles for each processor, smaller ones share the work more evenly.
   const int groups = runs.most * ceil_div(one.rows, 128) < 4 * queue.processors() ? 1 : 2;
   linear_tiling tiling({.width = runs.longest, .groups = groups}, tail_kind::other, one,
@@ -51,10 +53,10 @@ void multiply_runs(const linear_call<>& call, int picks, const run_list& runs, l
   tiling.tokens = picks;
   tiling.blocks = std::min(tiling.tiles, queue.processors());
   tiling.runs = runs;
-  launch_hopper_linear<T, true>(call, tiling, queue);
+  launch_hopper_linear<T, Formats, true>(call, tiling, queue);
 }
 
-template <class T>
+template <class T, class Formats = plain_weights>
 void launch_experts(const experts_call& call, const step& on) {
   constexpr int row_threads = 64;
   constexpr int sort_threads = 512;
@@ -83,17 +85,21 @@ void launch_experts(const experts_call& call, const step& on) {
     queue.launch(spread_rows_kernel<row_threads>, each_vector, call.input, picks.per_row(), sorted.places,
                  results);
   }
-  for (const expert_product& product : products) {
+  const auto multiply = [&]<class Own>(Own /*formats*/, const expert_product& product) {
     if (sorts) {
-      multiply_runs<T>(product.call, count,
-                       {sorted.runs, sorted.run_count, gpu_layout::most_runs(count, call.experts, longest),
-                        longest, product.tiles_each},
-                       queue);
+      multiply_runs<T, Own>(
+          product.call, count,
+          {sorted.runs, sorted.run_count, gpu_layout::most_runs(count, call.experts, longest), longest,
+           product.tiles_each},
+          queue);
     } else {
-      launch_linear_few<T>(product.call, 1, queue, count,
-                           picked_matrix{picks, product.tiles_each, product.call.tail.paired});
+      launch_linear_few<T, Own>(product.call, 1, queue, count,
+                                picked_matrix{picks, product.tiles_each, product.call.tail.paired});
     }
-  }
+  };
+  for (const expert_product& product : products)
+    product.call.weight.coding.format == nullptr ? multiply(plain_weights{}, product)
+                                                 : multiply(Formats{}, product);
   queue.launch(blend_rows_kernel<T, row_threads>, each_vector, results, picks,
                sorts ? sorted.places : nullptr, call.output);
 }
@@ -106,7 +112,8 @@ auto kernel_for(Backend /*backend*/, const Call& call) {
   require_few_enough_experts(call.experts);
   require_whole_vectors("experts", call.input);
   require_whole_vectors("experts: the down projection", {nullptr, call.width});
-  return for_type<Backend>(call.input.type, []<class T>(T) { return &launch_experts<T>; });
+  return for_type<Backend>(call.input.type,
+                           []<class T>(T) { return &launch_experts<T, typename Backend::formats>; });
 }
 
 }  // namespace stagecraft

@@ -6,6 +6,7 @@
 #include "stagecraft/kernels/cuda/box_output.cuh"
 #include "stagecraft/kernels/cuda/launch.cuh"
 #include "stagecraft/kernels/cuda/linear_block.cuh"
+#include "stagecraft/kernels/cuda/unpack.cuh"
 #include "stagecraft/kernels/cuda/wgmma.cuh"
 
 /// A linear for many tokens on wgmma. Two warps keep a ring of chunks full through the copy engine, and one
@@ -22,25 +23,23 @@ struct linear_maps {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 /// A warp's way through the ring. It loads one chunk's weights while the products of another are under way.
-template <class T, int Tokens, bool Runs>
+template <class T, class Formats, int Tokens, bool Runs>
 class chunk_reader {
  public:
-  using operands = uint4[4];
-
-  __device__ chunk_reader(const linear_block<Tokens, Runs>& block, int warp)
-      : block_(block), own_((warp * 4 * warp_size) + lane_index()) {}
+  __device__ chunk_reader(const linear_block<Tokens, Runs>& block, const chunk_access& access, int warp)
+      : block_(block), access_(access), own_(warp * access.bytes_in<Formats>()) {}
 
   /// Waits for the next chunk, and loads its weights.
-  __device__ void open(operands& next) const {
+  __device__ void open(chunk_operands& next) const {
     block_.filled(cursor_.slot).wait(cursor_.phase);
-    load(next);
+    load(next, true);
   }
 
   /// sums = the products of the next `chunks`. `first` is from `open`, before and, if `more` follow, after.
-  __device__ void multiply(float (&sums)[Tokens / 8][4], operands& first, int chunks, bool more) {
+  __device__ void multiply(float (&sums)[Tokens / 8][4], chunk_operands& first, int chunks, bool more) {
     int done = 0;
     int previous = 0;
-    const auto is_last = [&](const operands& weights, operands& next) {
+    const auto is_last = [&](const chunk_operands& weights, chunk_operands& next) {
       const std::uint64_t inputs = wgmma::describe_swizzled(block_.inputs(cursor_.slot));
       wgmma::fence();
 #pragma unroll
@@ -54,27 +53,29 @@ class chunk_reader {
       cursor_.advance(block_.tiling.stages);
       const bool last = ++done == chunks;
       if (more || !last) block_.filled(cursor_.slot).wait(cursor_.phase);
-      load(next);
+      load(next, more || !last);
       return last;
     };
-    operands second;
+    chunk_operands second;
     wgmma::pin(sums);
 #pragma unroll 1
     while (!is_last(first, second) && !is_last(second, first)) {
     }
     wgmma::wait<0>(sums);
     block_.release(previous);
-    if (chunks % 2 == 1) load(first);  // Copying `second` instead would make ptxas serialise the products.
+    // Copying `second` instead would make ptxas serialise the products.
+    if (chunks % 2 == 1) load(first, more);
   }
 
  private:
-  __device__ void load(operands& weights) const {
-    const uint4* const fragments = reinterpret_cast<const uint4*>(block_.weights(cursor_.slot)) + own_;
-#pragma unroll
-    for (int step = 0; step < 4; ++step) weights[step] = fragments[step * warp_size];
+  __device__ void load(chunk_operands& weights, bool arrived) const {
+    with_format<T>(Formats{}, access_.format, [&](auto format) {
+      unpack_chunk<T>(format, block_.weights(cursor_.slot) + own_, access_, weights, arrived);
+    });
   }
 
   const linear_block<Tokens, Runs>& block_;
+  const chunk_access& access_;
   int own_;
   ring_cursor cursor_;
 };
@@ -111,16 +112,16 @@ __device__ void exchange_slices(const linear_block<Tokens, false>& block, int ro
   cluster::arrive(cluster::address_in(lane_index() % Split, block.added().address()), lane_index() < Split);
 }
 
-template <class T, int Tokens, bool Runs, class Tail>
-__device__ void multiply_tiles(const linear_block<Tokens, Runs>& block, int warp,
+template <class T, class Formats, int Tokens, bool Runs, class Tail>
+__device__ void multiply_tiles(const linear_block<Tokens, Runs>& block, const chunk_access& access, int warp,
                                const linear_call<Tail>& call) {
   const int group = warp / warp_group::warps;
-  chunk_reader<T, Tokens, Runs> reader(block, warp);
+  chunk_reader<T, Formats, Tokens, Runs> reader(block, access, warp);
   int phase = 0;
   block.each_tile([&](const auto& place) {
     float totals[Tokens / 8][4] = {};
     float sums[Tokens / 8][4];
-    typename chunk_reader<T, Tokens, Runs>::operands weights;
+    chunk_operands weights;
     [[maybe_unused]] int round = 0;
     wait_for_inputs();
     reader.open(weights);
@@ -177,11 +178,12 @@ __device__ void move_boxes(const linear_block<Tokens, false>& block, const linea
 
 /// Empty, and so without static shared memory, unless it is compiled for sm_90a. A narrow one is bounded to
 /// 128 registers, so that two blocks of one group can share a processor.
-template <class T, int Tokens, class Tail, bool Runs>
+template <class T, class Formats, int Tokens, class Tail, bool Runs>
 __global__ __launch_bounds__(tile_choice::is_narrow(Tokens) ? 512 : 384, 1) void hopper_linear_kernel(
     [[maybe_unused]] const __grid_constant__ linear_maps maps,
     [[maybe_unused]] const __grid_constant__ linear_call<Tail> call,
-    [[maybe_unused]] const __grid_constant__ linear_tiling tiling) {
+    [[maybe_unused]] const __grid_constant__ linear_tiling tiling,
+    [[maybe_unused]] const __grid_constant__ chunk_access access) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   __shared__ typename linear_block<Tokens, Runs>::barrier_words words;
   const linear_block<Tokens, Runs> block(tiling, words);
@@ -196,30 +198,31 @@ __global__ __launch_bounds__(tile_choice::is_narrow(Tokens) ? 512 : 384, 1) void
     }
   } else {
     if constexpr (!tile_choice::is_narrow(Tokens)) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    multiply_tiles<T>(block, warp, call);
+    multiply_tiles<T, Formats>(block, access, warp, call);
   }
 #endif
 }
 
-template <class T, class Tail, bool Runs = false>
+template <class T, class Formats, class Tail, bool Runs = false>
 auto hopper_linear_for(int width) {
-  if (width == 32) return &hopper_linear_kernel<T, 32, Tail, Runs>;
-  return width == 64 ? &hopper_linear_kernel<T, 64, Tail, Runs> : &hopper_linear_kernel<T, 128, Tail, Runs>;
+  if (width == 32) return &hopper_linear_kernel<T, Formats, 32, Tail, Runs>;
+  return width == 64 ? &hopper_linear_kernel<T, Formats, 64, Tail, Runs>
+                     : &hopper_linear_kernel<T, Formats, 128, Tail, Runs>;
 }
 
 /// Whether the kernel was built for this GPU.
 template <class T, class Tail>
 bool has_hopper_linear(launcher& queue) {
-  return queue.attributes_of(hopper_linear_for<T, Tail>(128)).sharedSizeBytes > 0;
+  return queue.attributes_of(hopper_linear_for<T, plain_weights, Tail>(128)).sharedSizeBytes > 0;
 }
 
-template <class T, bool Runs = false, class Tail>
+template <class T, class Formats = plain_weights, bool Runs = false, class Tail>
 void launch_hopper_linear(const linear_call<Tail>& call, const linear_tiling& tiling, launcher& queue) {
   using namespace gpu_layout;
-  const std::int64_t tile_bytes = std::int64_t{tiling.chunks} * chunk_bytes;
+  const std::int64_t tile_bytes = std::int64_t{tiling.chunks} * tiling.chunk_bytes;
   linear_maps maps{
       map_boxes({call.weight.data, CU_TENSOR_MAP_DATA_TYPE_UINT64, ceil_div(call.weight.rows, tile_rows),
-                 tile_bytes / 8, tile_bytes, tiling.groups * warp_group::warps, chunk_bytes / 8,
+                 tile_bytes / 8, tile_bytes, tiling.groups * warp_group::warps, tiling.chunk_bytes / 8,
                  CU_TENSOR_MAP_SWIZZLE_NONE}),
       map_boxes({call.input.data, CU_TENSOR_MAP_DATA_TYPE_UINT16, tiling.tokens, call.input.width,
                  std::int64_t{call.input.width} * 2, tiling.width / (tiling.pairs ? 2 : 1), chunk_columns,
@@ -231,9 +234,9 @@ void launch_hopper_linear(const linear_call<Tail>& call, const linear_tiling& ti
     if (call.tail.residual.width > 0) maps.residual = map_output(call.tail.residual, tiling);
   }
   queue.launch(
-      hopper_linear_for<T, Tail, Runs>(tiling.width),
+      hopper_linear_for<T, Formats, Tail, Runs>(tiling.width),
       {dim3(tiling.blocks), (tiling.groups + 1) * warp_group::threads, tiling.shared_bytes(), tiling.cluster},
-      maps, call, tiling);
+      maps, call, tiling, chunk_access(Formats{}, call.weight));
 }
 
 }  // namespace stagecraft::cuda_kernels

@@ -95,9 +95,9 @@ class linear_block {
     const std::uint64_t policy = read_once_policy();
     ring_cursor cursor = fetch([] {},
                                [&](const place& at, int chunk, int slot) {
-                                 const int column = chunk * (gpu_layout::chunk_bytes / 8);
+                                 const int column = chunk * (tiling.chunk_bytes / 8);
                                  const int tile = (at.tokens.matrix * tiling.runs.tiles_each) + at.first_tile;
-                                 filled(slot).arrive_expecting(tiling.stage_bytes);
+                                 filled(slot).arrive_expecting(tiling.fetched_bytes);
                                  if (tiling.token_tiles > 1)
                                    return copy_box(weights(slot), map, tile, column, filled(slot));
                                  copy_box(weights(slot), map, tile, column, filled(slot), policy);

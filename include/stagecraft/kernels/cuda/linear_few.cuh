@@ -7,6 +7,7 @@
 #include "stagecraft/kernels/cuda/few_geometry.cuh"
 #include "stagecraft/kernels/cuda/linear_output.cuh"
 #include "stagecraft/kernels/cuda/norm.cuh"
+#include "stagecraft/kernels/cuda/unpack.cuh"
 #include "stagecraft/kernels/cuda/weight_stream.cuh"
 
 /// A linear for up to eight tokens, which reads each weight once. A block takes a tile of 16 rows at a time,
@@ -26,18 +27,18 @@ struct whole_weight {
 
 /// Adds the products of `Chunks` chunks of weights, and of inputs whose rows ldmatrix finds from `inputs`.
 template <int Chunks, class T>
-__device__ void multiply_chunks(float (&sums)[4], const uint4* weights, const T* inputs) {
-  uint4 a[Chunks * 4];
+__device__ void multiply_chunks(float (&sums)[4], const T* inputs, const auto& unpack) {
+  chunk_operands a[Chunks];
   uint4 b[Chunks * 2];
 #pragma unroll
-  for (int i = 0; i < Chunks * 4; ++i) {
-    a[i] = weights[i * warp_size];
-    if (i % 2 == 0) b[i / 2] = load_matrices(inputs + (i * 16));
+  for (int i = 0; i < Chunks * 2; ++i) {
+    b[i] = load_matrices(inputs + (i * 32));
+    if (i % 2 == 1) unpack(i / 2, a[i / 2]);
   }
 #pragma unroll
   for (int i = 0; i < Chunks * 2; ++i) {
-    multiply_add<T>(sums, a[2 * i], b[i].x, b[i].y);
-    multiply_add<T>(sums, a[(2 * i) + 1], b[i].z, b[i].w);
+    multiply_add<T>(sums, a[i / 2][i % 2 * 2], b[i].x, b[i].y);
+    multiply_add<T>(sums, a[i / 2][(i % 2 * 2) + 1], b[i].z, b[i].w);
   }
 }
 
@@ -48,12 +49,13 @@ __device__ inline float add_slices(const float* sums) {
 }
 
 /// `Tokens` is 1, which gets the shortest code, or else the most that there may be.
-template <class T, int Tokens, class Tail, class Sites>
-__global__ __launch_bounds__(slice_threads, Tokens == 1 ? 4 : 2) void linear_few_kernel(
+template <class T, class Formats, int Tokens, class Tail, class Sites>
+__global__
+__launch_bounds__(slice_threads, Tokens > 1 ? 2 : (is_plain<Formats> ? 4 : 3)) void linear_few_kernel(
     const __grid_constant__ linear_call<Tail> call, const __grid_constant__ few_geometry geometry,
-    const __grid_constant__ Sites site_of) {
+    const __grid_constant__ chunk_access access, const __grid_constant__ Sites site_of) {
   using namespace gpu_layout;
-  __shared__ std::uint64_t barriers[slices][few_tuning::ring_slots];
+  __shared__ std::uint64_t barriers[slices][few_tuning::most_slots];
   std::byte* const shared = dynamic_shared();
   const int warp = warp_index();
   const int lane = lane_index();
@@ -67,12 +69,15 @@ __global__ __launch_bounds__(slice_threads, Tokens == 1 ? 4 : 2) void linear_few
   // Work that needs no input.
   const column_slice slice(call.weight.columns, warp);
   const int chunks = chunks_of(slice.count);
-  const std::int64_t tile_bytes = static_cast<std::int64_t>(chunks_of(call.weight.columns)) * chunk_bytes;
+  const int stored_bytes = access.bytes_in<Formats>();
+  const int piece_chunks = is_plain<Formats> ? few_tuning::plain_piece_chunks : geometry.piece_chunks;
+  const int piece_bytes = piece_chunks * stored_bytes;
+  const std::int64_t tile_bytes = static_cast<std::int64_t>(chunks_of(call.weight.columns)) * stored_bytes;
   weight_stream stream(
       {static_cast<const std::byte*>(call.weight.data) + ((site.first_tile + first_tile) * tile_bytes) +
-           (slice.first / chunk_columns * chunk_bytes),
-       chunks * chunk_bytes, ceil_div(geometry.tiles - first_tile, tile_step), tile_step * tile_bytes},
-      shared + (warp * geometry.slots * weight_stream::piece_bytes), barriers[warp], geometry.slots);
+           (slice.first / chunk_columns * stored_bytes),
+       chunks * stored_bytes, ceil_div(geometry.tiles - first_tile, tile_step), tile_step * tile_bytes},
+      shared + (warp * geometry.slots * piece_bytes), barriers[warp], geometry.slots, piece_bytes);
   T* const norm_weight = reinterpret_cast<T*>(shared + geometry.norm_offset) + slice.first;
   T* const norm_bias = norm_weight + call.weight.columns;
   if (call.norm.enabled) {
@@ -126,20 +131,27 @@ __global__ __launch_bounds__(slice_threads, Tokens == 1 ? 4 : 2) void linear_few
   __syncwarp();
 
   int window_start = 0;
-  const auto sum_slice = [&](float (&sums)[4]) {
+  const auto sum_slice = [&](auto format, float (&sums)[4]) {
 #pragma unroll 1
-    for (int chunk = 0; chunk < chunks; chunk += weight_stream::piece_chunks) {
+    for (int chunk = 0; chunk < chunks; chunk += piece_chunks) {
       if (chunk < window_start || chunk >= window_start + geometry.window_chunks) {
         request_window(window_start = chunk);
         finish_copies();
         __syncwarp();
       }
       const T* inputs = fragment_row + ((chunk - window_start) * chunk_columns);
-      static_assert(weight_stream::piece_chunks == 2);
-      if (chunk + 1 < chunks) {
-        multiply_chunks<2>(sums, stream.front(), inputs);
-      } else {
-        multiply_chunks<1>(sums, stream.front(), inputs);
+      const std::byte* weights = stream.front();
+      const auto unpack = [&](int index, chunk_operands& to) {
+        unpack_chunk<T>(format, weights + (index * stored_bytes), access, to);
+      };
+#pragma unroll 1
+      for (int done = 0; done < piece_chunks;
+           done += 2, weights += 2 * stored_bytes, inputs += 2 * chunk_columns) {
+        if (chunk + done + 1 >= chunks) {
+          if (done == 0 || chunk + done < chunks) multiply_chunks<1>(sums, inputs, unpack);
+          break;
+        }
+        multiply_chunks<2>(sums, inputs, unpack);
       }
       stream.pop();
     }
@@ -154,7 +166,7 @@ __global__ __launch_bounds__(slice_threads, Tokens == 1 ? 4 : 2) void linear_few
 #pragma unroll 1
     for (int done = 0; done < geometry.round_tiles && tile < geometry.tiles; ++done, tile += tile_step) {
       float sums[4] = {};
-      sum_slice(sums);
+      with_format<T>(Formats{}, access.format, [&](auto format) { sum_slice(format, sums); });
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int token = (lane % 4 * 2) + (i % 2);
@@ -175,15 +187,17 @@ __global__ __launch_bounds__(slice_threads, Tokens == 1 ? 4 : 2) void linear_few
 }
 
 /// With several `sites`, each has one token.
-template <class T, class Tail, class Sites = whole_weight>
+template <class T, class Formats = plain_weights, class Tail, class Sites = whole_weight>
 void launch_linear_few(const linear_call<Tail>& call, int tokens, launcher& queue, int sites = 1,
                        const Sites& site_of = {}) {
+  const chunk_access access(Formats{}, call.weight);
   const few_geometry geometry = plan_few(call.norm, tiles_of(call), call.weight.columns, tokens, sites,
-                                         queue.processors(), queue.shared_bytes());
+                                         queue.processors(), queue.shared_bytes(), access.bytes);
   constexpr int most_tokens = std::same_as<Sites, whole_weight> ? gpu_layout::few_tokens : 1;
-  queue.launch(
-      tokens == 1 ? &linear_few_kernel<T, 1, Tail, Sites> : &linear_few_kernel<T, most_tokens, Tail, Sites>,
-      {dim3(geometry.blocks, sites), slice_threads, geometry.shared_bytes}, call, geometry, site_of);
+  queue.launch(tokens == 1 ? &linear_few_kernel<T, Formats, 1, Tail, Sites>
+                           : &linear_few_kernel<T, Formats, most_tokens, Tail, Sites>,
+               {dim3(geometry.blocks, sites), slice_threads, geometry.shared_bytes}, call, geometry, access,
+               site_of);
 }
 
 }  // namespace stagecraft::cuda_kernels

@@ -6,6 +6,7 @@
 #include "stagecraft/kernels/cuda/launch.cuh"
 #include "stagecraft/kernels/cuda/linear_tiling.hpp"
 #include "stagecraft/kernels/cuda/tile_output.cuh"
+#include "stagecraft/kernels/cuda/unpack.cuh"
 
 /// A linear for many tokens on mma.sync, for GPUs without wgmma. It adds in the order of `linear_few`.
 namespace stagecraft::cuda_kernels {
@@ -24,26 +25,26 @@ struct many_tile {
 
 /// Adds a warp's 16 weight rows times a chunk of inputs.
 template <class T, int Groups>
-__device__ void multiply_chunk(float (&sums)[Groups][4], const uint4* weights, const std::byte* inputs) {
+__device__ void multiply_chunk(float (&sums)[Groups][4], const chunk_operands& weights,
+                               const std::byte* inputs) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const uint4 first = weights[2 * half * warp_size];
-    const uint4 second = weights[((2 * half) + 1) * warp_size];
 #pragma unroll
     for (int group = 0; group < Groups; ++group) {
       const uint4 columns = load_matrices(
           inputs + swizzled_offset((group * 8) + (lane_index() % 8), (half * 4) + (lane_index() / 8)));
-      multiply_add<T>(sums[group], first, columns.x, columns.y);
-      multiply_add<T>(sums[group], second, columns.z, columns.w);
+      multiply_add<T>(sums[group], weights[2 * half], columns.x, columns.y);
+      multiply_add<T>(sums[group], weights[(2 * half) + 1], columns.z, columns.w);
     }
   }
 }
 
 /// Empty when it is compiled for sm_90a.
-template <class T, class Tile, class Tail>
+template <class T, class Formats, class Tile, class Tail>
 __global__ __launch_bounds__(Tile::threads) void linear_many_kernel(
     [[maybe_unused]] const __grid_constant__ linear_call<Tail> call, [[maybe_unused]] int tokens,
-    [[maybe_unused]] const __grid_constant__ run_list runs) {
+    [[maybe_unused]] const __grid_constant__ run_list runs,
+    [[maybe_unused]] const __grid_constant__ chunk_access access) {
 #ifndef __CUDA_ARCH_FEAT_SM90_ALL
   using namespace gpu_layout;
   let_next_kernel_start();
@@ -62,19 +63,21 @@ __global__ __launch_bounds__(Tile::threads) void linear_many_kernel(
   // A warp past the last tile repeats it, and stores nothing.
   const std::int64_t tile = (own.matrix * runs.tiles_each) +
                             min((static_cast<int>(blockIdx.y) * Tile::warps) + warp, tiles_of(call) - 1);
-  const uint4* const weights =
-      static_cast<const uint4*>(call.weight.data) + (tile * chunks * 4 * warp_size) + lane_index();
+  const int vectors = access.bytes_in<Formats>() / 16;
+  const uint4* const weights = static_cast<const uint4*>(call.weight.data) + (tile * chunks * vectors);
 
   const auto stage_of = [&](int chunk) { return shared + (chunk % Tile::stages * Tile::stage_bytes); };
-  const auto fragments_of = [&](int chunk) {
-    return reinterpret_cast<uint4*>(stage_of(chunk) + Tile::input_bytes + (warp * chunk_bytes)) +
-           lane_index();
+  const auto weights_of = [&](int chunk) {
+    return stage_of(chunk) + Tile::input_bytes + (warp * chunk_bytes);
   };
   const auto request_weights = [&](int chunk) {
     if (chunk >= chunks) return;
 #pragma unroll
-    for (int step = 0; step < 4; ++step)
-      copy_async(fragments_of(chunk) + (step * warp_size), weights + (((chunk * 4) + step) * warp_size));
+    for (int step = 0; step < 4; ++step) {
+      const int vector = (step * warp_size) + lane_index();
+      if (vector < vectors)
+        copy_async(weights_of(chunk) + (vector * 16), weights + ((chunk * vectors) + vector));
+    }
   };
   const auto request_inputs = [&](int chunk) {
     const int part = thread_index() % 8;
@@ -103,7 +106,10 @@ __global__ __launch_bounds__(Tile::threads) void linear_many_kernel(
       __syncthreads();  // Every warp has finished the chunk before, whose stage is filled next.
       request_weights(chunk + Tile::stages - 1);
       request_inputs(chunk + Tile::stages - 1);
-      multiply_chunk<T>(sums, fragments_of(chunk), stage_of(chunk));
+      chunk_operands operands;
+      with_format<T>(Formats{}, access.format,
+                     [&](auto format) { unpack_chunk<T>(format, weights_of(chunk), access, operands); });
+      multiply_chunk<T>(sums, operands, stage_of(chunk));
     }
 #pragma unroll
     for (int i = 0; i < Tile::tokens / 2; ++i) totals[i / 4][i % 4] += sums[i / 4][i % 4];
@@ -118,7 +124,7 @@ __global__ __launch_bounds__(Tile::threads) void linear_many_kernel(
 }
 
 /// A run may have up to 64 tokens.
-template <class T, class Tail>
+template <class T, class Formats = plain_weights, class Tail>
 void launch_linear_many(const linear_call<Tail>& call, int tokens, launcher& queue,
                         const run_list& runs = {}) {
   using large = many_tile<8, 128, 5>;
@@ -128,8 +134,8 @@ void launch_linear_many(const linear_call<Tail>& call, int tokens, launcher& que
                 ceil_div(tiles_of(call), Tile::warps));
   };
   const auto launch = [&]<class Tile>(Tile tile) {
-    queue.launch(linear_many_kernel<T, Tile, Tail>, {grid(tile), Tile::threads, Tile::shared_bytes}, call,
-                 tokens, runs);
+    queue.launch(linear_many_kernel<T, Formats, Tile, Tail>, {grid(tile), Tile::threads, Tile::shared_bytes},
+                 call, tokens, runs, chunk_access(Formats{}, call.weight));
   };
   const bool fills_gpu = static_cast<int>(grid(large{}).x * grid(large{}).y) * 3 >= queue.processors() * 2;
   if (runs.runs == nullptr && tokens > small::tokens && fills_gpu &&

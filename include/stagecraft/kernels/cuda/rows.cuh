@@ -1,18 +1,23 @@
 #pragma once
 
 #include <concepts>
+#include <cstddef>
 #include <cstdint>
 
 #include "stagecraft/kernels/common/calls.hpp"
 #include "stagecraft/kernels/common/gpu_layout.hpp"
 #include "stagecraft/kernels/cuda/launch.cuh"
-#include "stagecraft/kernels/cuda/thread.cuh"
+#include "stagecraft/kernels/cuda/unpack.cuh"
 
 /// Kernels that only move rows. `Bits` is an integer of an element's size.
 namespace stagecraft {
 namespace cuda_kernels {
 
 inline constexpr int row_threads = 256;
+
+inline launch_shape for_each_row(const tensor& values, int threads, const step& on) {
+  return {dim3(on.batch.rows_of(values), ceil_div(threads, row_threads)), row_threads};
+}
 
 template <class Bits>
 __global__ __launch_bounds__(row_threads) void embedding_kernel(const __grid_constant__ embedding_call call,
@@ -29,6 +34,65 @@ __global__ __launch_bounds__(row_threads) void embedding_kernel(const __grid_con
   if (valid) call.output.row<Bits>(token)[column] = value;
 }
 
+/// A warp unpacks a whole chunk, of which four lanes have the token's row.
+template <class T, class Formats>
+__global__ __launch_bounds__(row_threads) void coded_embedding_kernel(
+    const __grid_constant__ embedding_call call, const __grid_constant__ batch_view batch,
+    const __grid_constant__ chunk_access access) {
+  using namespace gpu_layout;
+  let_next_kernel_start();
+  const int token = static_cast<int>(blockIdx.x);
+  const int chunks = chunks_of(call.output.width);
+  const int chunk =
+      min(((static_cast<int>(blockIdx.y) * row_threads) + thread_index()) / warp_size, chunks - 1);
+  const int row = call.by_position ? batch.positions[token] : batch.id(token);
+  const std::byte* const stored = static_cast<const std::byte*>(call.table.data) +
+                                  (((std::int64_t{row / tile_rows} * chunks) + chunk) * access.bytes);
+  chunk_operands values;
+  with_format<T>(Formats{}, access.format,
+                 [&](auto format) { unpack_chunk<T>(format, stored, access, values); });
+  wait_for_inputs();
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    const operand_site site{i};
+    const int column = (chunk * chunk_columns) + site.column();
+    if (site.row() == row % tile_rows && column < call.output.width)
+      *reinterpret_cast<std::uint32_t*>(call.output.row<T>(token) + column) = site.in(values);
+  }
+}
+
+template <class T, class Formats>
+void launch_embedding(const embedding_call& call, const step& on) {
+  if constexpr (is_plain<Formats>) {
+    on.queue->launch(&embedding_kernel<std::uint16_t>, for_each_row(call.output, call.output.width, on), call,
+                     on.batch);
+  } else {
+    on.queue->launch(&coded_embedding_kernel<T, Formats>,
+                     for_each_row(call.output, gpu_layout::chunks_of(call.output.width) * warp_size, on),
+                     call, on.batch, chunk_access(Formats{}, call.table));
+  }
+}
+
+template <class Bits>
+__global__ __launch_bounds__(row_threads) void reorder_kernel(const __grid_constant__ tensor input,
+                                                              const float* order, Bits* output) {
+  let_next_kernel_start();
+  const int row = static_cast<int>(blockIdx.x);
+  const int column = min((static_cast<int>(blockIdx.y) * row_threads) + thread_index(), input.width - 1);
+  const auto source = static_cast<int>(order[column]);
+  wait_for_inputs();
+  output[(std::int64_t{row} * input.width) + column] = input.row<Bits>(row)[source];
+}
+
+/// Copies `input` to `scratch`, with its columns in a weight's order.
+template <class T>
+tensor reorder_columns(tensor input, const float* order, void* scratch, const step& on) {
+  on.queue->launch(&reorder_kernel<T>, for_each_row(input, input.width, on), input, order,
+                   static_cast<T*>(scratch));
+  input.data = scratch;
+  return input;
+}
+
 template <class Bits>
 __global__ __launch_bounds__(row_threads) void gather_kernel(const __grid_constant__ gather_call call,
                                                              const __grid_constant__ batch_view batch) {
@@ -40,27 +104,25 @@ __global__ __launch_bounds__(row_threads) void gather_kernel(const __grid_consta
   if (column < call.output.width) call.output.row<Bits>(output)[column] = call.input.row<Bits>(token)[column];
 }
 
-template <class Call>
-auto row_launcher(void (*kernel)(Call, batch_view)) {
-  return [kernel](const Call& call, const step& on) {
-    on.queue->launch(
-        kernel, {dim3(on.batch.rows_of(call.output), ceil_div(call.output.width, row_threads)), row_threads},
-        call, on.batch);
-  };
+template <class Bits>
+void launch_gather(const gather_call& call, const step& on) {
+  on.queue->launch(&gather_kernel<Bits>, for_each_row(call.output, call.output.width, on), call, on.batch);
 }
 
 }  // namespace cuda_kernels
 
-template <std::same_as<embedding_call> Call>
-auto kernel_for(cuda /*backend*/, const Call& /*call*/) {
-  return cuda_kernels::row_launcher<Call>(&cuda_kernels::embedding_kernel<std::uint16_t>);
+template <std::derived_from<cuda> Backend, std::same_as<embedding_call> Call>
+auto kernel_for(Backend /*backend*/, const Call& call) {
+  using namespace cuda_kernels;
+  return for_weight<Backend>(call.output.type, call.table, []<class T, class Formats>(T, Formats) {
+    return &launch_embedding<T, Formats>;
+  });
 }
 
 template <std::same_as<gather_call> Call>
 auto kernel_for(cuda /*backend*/, const Call& call) {
   using namespace cuda_kernels;
-  return row_launcher<Call>(call.input.type == element_type::f32 ? &gather_kernel<std::uint32_t>
-                                                                 : &gather_kernel<std::uint16_t>);
+  return call.input.type == element_type::f32 ? &launch_gather<std::uint32_t> : &launch_gather<std::uint16_t>;
 }
 
 }  // namespace stagecraft

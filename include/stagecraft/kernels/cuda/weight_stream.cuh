@@ -3,7 +3,6 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "stagecraft/kernels/common/gpu_layout.hpp"
 #include "stagecraft/kernels/cuda/async.cuh"
 
 namespace stagecraft::cuda_kernels {
@@ -13,9 +12,6 @@ namespace stagecraft::cuda_kernels {
 /// ready. Older GPUs read global memory directly.
 class weight_stream {
  public:
-  static constexpr int piece_chunks = 2;
-  static constexpr int piece_bytes = piece_chunks * gpu_layout::chunk_bytes;
-
   struct extent {
     const std::byte* start;
     int run_bytes;
@@ -24,8 +20,9 @@ class weight_stream {
   };
 
   /// `ring` has `slots` pieces and `barriers` as many, both for this warp alone.
-  __device__ weight_stream(const extent& share, std::byte* ring, std::uint64_t* barriers, int slots)
-      : share_(share), ring_(ring), barriers_(barriers), slots_(slots) {
+  __device__ weight_stream(const extent& share, std::byte* ring, std::uint64_t* barriers, int slots,
+                           int piece_bytes)
+      : share_(share), ring_(ring), barriers_(barriers), slots_(slots), piece_bytes_(piece_bytes) {
     if (share_.run_bytes == 0) share_.tiles = 0;
 #if __CUDA_ARCH__ >= 900
     if (lane_index() < slots_) barriers_[lane_index()].init(1);
@@ -42,25 +39,25 @@ class weight_stream {
   __device__ void prefetch([[maybe_unused]] int pieces) const {
 #if __CUDA_ARCH__ >= 900
     if (share_.tiles == 0) return;
-    const int per_run = ceil_div(share_.run_bytes, piece_bytes);
-    if ((offset_ / piece_bytes) + pieces >= share_.tiles * per_run) let_next_kernel_start();
+    const int per_run = ceil_div(share_.run_bytes, piece_bytes_);
+    if ((offset_ / piece_bytes_) + pieces >= share_.tiles * per_run) let_next_kernel_start();
     if (lane_index() >= pieces) return;
-    const int piece = (offset_ / piece_bytes) + lane_index();
+    const int piece = (offset_ / piece_bytes_) + lane_index();
     const int tile = piece / per_run;
-    const int offset = piece % per_run * piece_bytes;
+    const int offset = piece % per_run * piece_bytes_;
     if (tile >= share_.tiles) return;
     prefetch_bulk(share_.start + (tile * share_.tile_stride) + offset,
-                  min(piece_bytes, share_.run_bytes - offset), policy_);
+                  min(piece_bytes_, share_.run_bytes - offset), policy_);
 #endif
   }
 
-  /// Waits for the next piece. This lane's fragments are every 32nd from the result.
-  __device__ const uint4* front() const {
+  /// Waits for the next piece.
+  __device__ const std::byte* front() const {
 #if __CUDA_ARCH__ >= 900
     barriers_[slot_].wait(parity_);
-    return reinterpret_cast<const uint4*>(ring_ + (slot_ * piece_bytes)) + lane_index();
+    return ring_ + (slot_ * piece_bytes_);
 #else
-    return reinterpret_cast<const uint4*>(share_.start + offset_) + lane_index();
+    return share_.start + offset_;
 #endif
   }
 
@@ -80,7 +77,7 @@ class weight_stream {
 
  private:
   __device__ void advance() {
-    offset_ += piece_bytes;
+    offset_ += piece_bytes_;
     if (offset_ < share_.run_bytes) return;
     offset_ = 0;
     share_.start += share_.tile_stride;
@@ -92,9 +89,9 @@ class weight_stream {
   __device__ void request(int slot) {
     if (share_.tiles == 0) return;
     if (lane_index() == 0) {
-      const int bytes = min(piece_bytes, share_.run_bytes - offset_);
+      const int bytes = min(piece_bytes_, share_.run_bytes - offset_);
       barriers_[slot].arrive_expecting(bytes);
-      copy_bulk(ring_ + (slot * piece_bytes), share_.start + offset_, bytes, barriers_[slot], policy_);
+      copy_bulk(ring_ + (slot * piece_bytes_), share_.start + offset_, bytes, barriers_[slot], policy_);
     }
     advance();
   }
@@ -105,6 +102,7 @@ class weight_stream {
   [[maybe_unused]] std::byte* ring_;
   [[maybe_unused]] barrier_array barriers_;
   [[maybe_unused]] int slots_;
+  int piece_bytes_;
   [[maybe_unused]] int slot_ = 0;
   [[maybe_unused]] int parity_ = 0;
   [[maybe_unused]] std::uint64_t policy_ = 0;

@@ -1,0 +1,208 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "stagecraft/kernels/common/gpu_layout.hpp"
+#include "stagecraft/kernels/cuda/launch.cuh"
+#include "stagecraft/kernels/cuda/levels.cuh"
+
+/// A warp turns a chunk of any format into the registers that a plain one would have given. So every kernel
+/// and every fusion takes every format, and sums as it does for the values that the codes stand for.
+namespace stagecraft::cuda_kernels {
+
+/// A lane's part of a chunk: for each 16 columns, the first operand of a product.
+using chunk_operands = uint4[4];
+
+/// A kernel is compiled for plain weights, or for a list of formats among which it branches. That is a third
+/// of the code of a kernel for each.
+using plain_weights = format_list<>;
+struct plain_format {};
+
+template <class Formats>
+inline constexpr bool is_plain = std::is_same_v<Formats, plain_weights>;
+
+/// What a kernel needs to know of a weight's chunks.
+struct chunk_access : gpu_layout::chunk_form {
+  int format = 0;                ///< Its place in the kernel's list.
+  const uint4* spare = nullptr;  ///< Of `packed_format`.
+
+  template <class Formats>
+  chunk_access(Formats /*formats*/, const weight_view& weight) : chunk_form(weight.coding) {
+    if (weight.coding.format == nullptr) return;
+    const auto is_own = [&](const weight_format* built) { return built->name == weight.coding.format->name; };
+    format = static_cast<int>(std::ranges::find_if(Formats::all, is_own) - Formats::all.begin());
+    require(format < static_cast<int>(Formats::all.size()), "cuda: this kernel was not built for {} weights",
+            weight.coding.format->name);
+    spare =
+        static_cast<const uint4*>(weight.data) + (gpu_layout::chunk_count(weight) * bytes / sizeof(uint4));
+  }
+
+  template <class Formats>
+  [[nodiscard]] __device__ int bytes_in() const {
+    return is_plain<Formats> ? gpu_layout::chunk_bytes : bytes;
+  }
+};
+
+/// Returns `pick(T{}, formats)` for the element type and the list that a weight needs.
+template <class Backend>
+auto for_weight(element_type type, const weight_view& weight, auto pick) {
+  return for_type<Backend>(type, [&](auto element) {
+    return weight.coding.format == nullptr ? pick(element, plain_weights{})
+                                           : pick(element, typename Backend::formats{});
+  });
+}
+
+/// Calls `work(format)`.
+template <class T>
+__device__ void with_format(plain_weights /*formats*/, int /*index*/, const auto& work) {
+  work(plain_format{});
+}
+
+template <class T, class First, class... Rest>
+__device__ void with_format(format_list<First, Rest...> /*formats*/, int index, const auto& work) {
+  if constexpr (is_bf16<T> || !std::is_same_v<First, packed_format>) {
+    if (sizeof...(Rest) == 0 || index == 0) return work(First{});
+  }
+  if constexpr (sizeof...(Rest) > 0) with_format<T>(format_list<Rest...>{}, index - 1, work);
+}
+
+/// Register `index` of a lane's 16. It holds two neighbouring columns of one row.
+struct operand_site {
+  int index;
+
+  [[nodiscard]] __device__ std::uint32_t& in(chunk_operands& all) const {
+    uint4& step = all[index / 4];
+    return index % 4 < 2 ? (index % 2 == 0 ? step.x : step.y) : (index % 2 == 0 ? step.z : step.w);
+  }
+  [[nodiscard]] __device__ int row() const { return (lane_index() / 4) + (index % 2 * 8); }
+  [[nodiscard]] __device__ int column() const { return (index / 2 * 8) + (lane_index() % 4 * 2); }
+
+  /// Its codes lie this far up in each half of this word of the lane's. A word of bytes is all of one row.
+  [[nodiscard]] __device__ int word(int bits) const {
+    return bits == 4 ? index / 4 : (index / 4 * 2) + (index % 2);
+  }
+  [[nodiscard]] __device__ int shift(int bits) const { return bits == 4 ? index % 4 * 4 : index % 4 / 2 * 8; }
+};
+
+/// A chunk starts with [vector][lane] of 16 bytes.
+template <int Words>
+__device__ void load_words(const std::byte* chunk, std::uint32_t (&words)[Words]) {
+#pragma unroll
+  for (int i = 0; i < Words; i += 4) {
+    const uint4 vector = reinterpret_cast<const uint4*>(chunk)[(i / 4 * warp_size) + lane_index()];
+    words[i] = vector.x;
+    words[i + 1] = vector.y;
+    words[i + 2] = vector.z;
+    words[i + 3] = vector.w;
+  }
+}
+
+/// Unless `valid`, the chunk may hold anything.
+template <class T>
+__device__ void unpack_chunk(plain_format /*format*/, const std::byte* chunk, const chunk_access& /*access*/,
+                             chunk_operands& to, bool /*valid*/ = true) {
+#pragma unroll
+  for (int step = 0; step < 4; ++step)
+    to[step] = reinterpret_cast<const uint4*>(chunk)[(step * warp_size) + lane_index()];
+}
+
+template <class T, class Format>
+__device__ void unpack_chunk(Format /*format*/, const std::byte* chunk, const chunk_access& access,
+                             chunk_operands& to, bool /*valid*/ = true) {
+  using level = levels<T, Format>;
+  constexpr int bits = Format::bits;
+  constexpr float usual_second = Format::is_integer ? level::offset + (1 << (bits - 1)) : 0;
+  std::uint32_t words[bits];
+  load_words(chunk, words);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const auto* const planes = reinterpret_cast<const pair_of<T>*>(chunk + gpu_layout::code_bytes(bits) +
+                                                                   (half * access.half_step)) +
+                               (lane_index() / 4);
+    const pair_of<T> scales = planes[0];
+    const pair_of<T> seconds =
+        access.has_second ? planes[8] : as_pair<T>(pack<T>(usual_second, usual_second));
+#pragma unroll
+    for (int i = half * 8; i < (half + 1) * 8; ++i) {
+      const operand_site site{i};
+      const auto of_row = [&](const pair_of<T>& rows) {
+        const T own = i % 2 == 0 ? rows.x : rows.y;
+        return pair_of<T>(own, own);
+      };
+      const pair_of<T> value = level::of(words[site.word(bits)] >> site.shift(bits));
+      site.in(to) =
+          bits_of(Format::is_integer ? __hmul2_rn(__hsub2_rn(value, of_row(seconds)), of_row(scales))
+                                     : __hfma2(value, of_row(scales), __hmul2_rn(value, of_row(seconds))));
+    }
+  }
+}
+
+/// Three words hold four registers. Each has one where it belongs, and a third of the fourth in bits 11 to 14
+/// of its halves. The record is the window's first exponent with the count of escapes, and then an entry for
+/// each or, if there are too many, in its second word the chunk's place in the spare plane.
+struct packed_words {
+  static constexpr std::uint32_t kept = 0x87ff87ffU;
+  static constexpr std::uint32_t base_mask = 0x7f80U;
+  static constexpr std::uint32_t count_mask = 0xfU;
+  static constexpr int exponent_shift = 7;
+  static constexpr int mended_shift = 11;
+
+  __device__ static uint4 expand(const std::uint32_t* words) {
+    return {words[0] & kept, words[1] & kept, words[2] & kept,
+            ((words[0] >> 11U) & 0x000f000fU) | ((words[1] >> 7U) & 0x00f000f0U) |
+                ((words[2] >> 3U) & 0x07000700U) | ((words[2] << 1U) & 0x80008000U)};
+  }
+
+  __device__ static void compress(const uint4& four, std::uint32_t* words) {
+    words[0] = four.x | ((four.w & 0x000f000fU) << 11U);
+    words[1] = four.y | ((four.w & 0x00f000f0U) << 7U);
+    words[2] = four.z | ((four.w & 0x07000700U) << 3U) | ((four.w & 0x80008000U) >> 1U);
+  }
+
+  /// `flips` is what the high half of the exponent must be XORed with.
+  __device__ static std::uint16_t entry(const operand_site& site, int half, std::uint32_t flips) {
+    return (lane_index() << 9) | (site.index << 5) | (half << 4) | flips;
+  }
+
+  __device__ static void mend(int entry, chunk_operands& all) {
+    const int own = entry >> 9 == lane_index() ? (entry >> 5) & 15 : -1;
+    const std::uint32_t flips = (entry & 15) << (mended_shift + (entry & 16));
+#pragma unroll
+    for (int i = 0; i < 16; ++i) operand_site{i}.in(all) ^= i == own ? flips : 0;
+  }
+};
+
+template <class T>
+__device__ void unpack_chunk(packed_format /*format*/, const std::byte* chunk, const chunk_access& access,
+                             chunk_operands& to, bool valid = true) {
+  const auto* const record = reinterpret_cast<const std::uint16_t*>(chunk + packed_chunk::value_bytes);
+  const std::uint32_t head = record[0];
+  const std::uint32_t base = (head & packed_words::base_mask) * 0x10001U;
+  std::uint32_t words[12];
+  load_words(chunk, words);
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    const uint4 low = packed_words::expand(words + (3 * step));
+    to[step] = {low.x + base, low.y + base, low.z + base, low.w + base};
+  }
+  int escapes = static_cast<int>(head & packed_words::count_mask);
+  if (escapes == 0 || !valid) return;
+  if (escapes > packed_chunk::most_escapes) {
+    std::uint32_t flips[4];
+    const std::size_t place = reinterpret_cast<const std::uint32_t*>(record)[1];
+    load_words(reinterpret_cast<const std::byte*>(access.spare + (place * warp_size)), flips);
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const operand_site site{i};
+      site.in(to) ^= ((flips[site.word(4)] >> site.shift(4)) & 0x000f000fU) << packed_words::mended_shift;
+    }
+    return;
+  }
+#pragma unroll 1
+  for (; escapes > 0; --escapes) packed_words::mend(record[escapes], to);
+}
+
+}  // namespace stagecraft::cuda_kernels
