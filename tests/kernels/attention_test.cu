@@ -16,8 +16,7 @@ using namespace stagecraft::test;
 class GpuAttention : public testing::Test {
  protected:
   void SetUp() override {
-    int devices = 0;
-    if (cudaGetDeviceCount(&devices) != cudaSuccess || devices == 0) GTEST_SKIP() << "there is no GPU";
+    if (!stagecraft::test::has_gpu()) GTEST_SKIP() << "there is no GPU";
   }
 };
 

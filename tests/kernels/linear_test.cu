@@ -115,8 +115,7 @@ class trial {
 class GpuLinear : public testing::TestWithParam<problem> {
  protected:
   void SetUp() override {
-    int devices = 0;
-    if (cudaGetDeviceCount(&devices) != cudaSuccess || devices == 0) GTEST_SKIP() << "there is no GPU";
+    if (!stagecraft::test::has_gpu()) GTEST_SKIP() << "there is no GPU";
   }
 };
 

@@ -7,6 +7,11 @@
 
 namespace stagecraft::test {
 
+inline bool has_gpu() {
+  int devices = 0;
+  return cudaGetDeviceCount(&devices) == cudaSuccess && devices > 0;
+}
+
 template <class T>
 class device_array {
  public:

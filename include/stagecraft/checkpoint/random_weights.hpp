@@ -22,13 +22,17 @@ namespace stagecraft {
 /// of 0.02, read from one long pool at different offsets; norm weights are 1.
 class random_weights final : public tensor_source {
  public:
-  explicit random_weights(std::span<const weight_request> requests) : pool_(pool_size) {
+  /// With `heavy_tails`, each is also multiplied by a log-normal number, which spreads their exponents a
+  /// little more than those of trained weights.
+  explicit random_weights(std::span<const weight_request> requests, bool heavy_tails = false)
+      : pool_(pool_size) {
     for (const weight_request& request : requests) {
       for (const weight_part& part : request.parts) shapes_[part.name] = request.stored_shape(part);
     }
     std::mt19937 engine;  // The default seed, so that runs are alike.
     std::normal_distribution<float> normal(0, 0.02F);
-    for (std::uint16_t& value : pool_) value = to_bf16(normal(engine));
+    std::lognormal_distribution<float> factor(0, 0.4F);
+    for (std::uint16_t& value : pool_) value = to_bf16(normal(engine) * (heavy_tails ? factor(engine) : 1));
   }
 
   [[nodiscard]] std::vector<std::string> names() const override {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <string_view>
+#include <type_traits>
 
 #include "stagecraft/core/weight_coding.hpp"
 
@@ -155,6 +156,9 @@ inline constexpr const weight_format* format_of = &detail::described_format<Form
 template <class... Formats>
 struct format_list {
   static constexpr std::array<const weight_format*, sizeof...(Formats)> all{format_of<Formats>...};
+
+  template <class Format>
+  static constexpr bool has = (std::is_same_v<Format, Formats> || ...);
 
   template <class... More>
   using with = format_list<Formats..., More...>;

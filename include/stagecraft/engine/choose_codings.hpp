@@ -74,8 +74,15 @@ class coding_chooser {
       if (shared.scale_type != own->coding.scale_type) shared.scale_type = element_type::f32;
     }
     all->coding.stored = true;
-    all->coding.coarse_inputs = options_.quantize.inputs.value_or(false);
+    all->coding.coarse_inputs =
+        coarse_inputs(*all->coding.format, false) && (all->order.empty() || !device_.on_gpu);
     return all;
+  }
+
+  /// The CPU has 8-bit products for integers, and the GPU for FP8.
+  [[nodiscard]] bool coarse_inputs(const weight_format& format, bool by_default) const {
+    return options_.quantize.inputs.value_or(by_default) &&
+           (device_.on_gpu ? format.name == fp8_format::name : format.is_integer);
   }
 
   std::nullopt_t widen(const weight_part& part, std::string_view reason) {
@@ -96,7 +103,7 @@ class coding_chooser {
     return matrix_coding{{.format = format,
                           .group = format->group,
                           .has_zeros = format->has_zeros,
-                          .coarse_inputs = options_.quantize.inputs.value_or(true)}};
+                          .coarse_inputs = coarse_inputs(*format, !device_.on_gpu)}};
   }
 
   [[nodiscard]] bool packs(const weight_request& request) const {

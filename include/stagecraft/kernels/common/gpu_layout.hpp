@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "stagecraft/core/batch.hpp"
+#include "stagecraft/core/formats.hpp"
 #include "stagecraft/core/kv_cache.hpp"
 #include "stagecraft/core/weight.hpp"
 #include "stagecraft/dispatch/target.hpp"
@@ -64,6 +65,15 @@ struct chunk_form {
     bytes = code_bytes(coding.format->bits) + planes + half_step;
   }
 };
+
+/// FP8 tensor cores take this many columns at a time.
+inline constexpr int fp8_columns = 2 * chunk_columns;
+
+/// Whether Hopper multiplies the weight by FP8 inputs, in a batch of any size.
+inline bool takes_fp8_inputs(const weight_coding& coding, int columns) {
+  return coding.coarse_inputs && coding.format->name == fp8_format::name && coding.group % fp8_columns == 0 &&
+         columns % 16 == 0;
+}
 
 inline std::size_t chunk_count(const weight_view& weight) {
   return static_cast<std::size_t>(ceil_div(weight.rows, tile_rows)) * chunks_of(weight.columns);

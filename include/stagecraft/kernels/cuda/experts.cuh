@@ -46,6 +46,7 @@ void multiply_runs(const linear_call<>& call, int picks, const run_list& runs, l
     return launch_linear_many<T, Formats>(call, picks, queue, runs);
   weight_view one = call.weight;
   one.rows = tiles_of(call) * gpu_layout::tile_rows;
+  one.coding.coarse_inputs = false;
   // With under four tiles for each processor, smaller ones share the work more evenly.
   const int groups = runs.most * ceil_div(one.rows, 128) < 4 * queue.processors() ? 1 : 2;
   linear_tiling tiling({.width = runs.longest, .groups = groups}, tail_kind::other, one,

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "stagecraft/kernels/cuda/box_output.cuh"
+#include "stagecraft/kernels/cuda/fp8_inputs.cuh"
 #include "stagecraft/kernels/cuda/launch.cuh"
 #include "stagecraft/kernels/cuda/linear_block.cuh"
 #include "stagecraft/kernels/cuda/unpack.cuh"
@@ -39,13 +40,20 @@ class chunk_reader {
   __device__ void multiply(float (&sums)[Tokens / 8][4], chunk_operands& first, int chunks, bool more) {
     int done = 0;
     int previous = 0;
+    [[maybe_unused]] float2 scales{};
+    if constexpr (in_fp8<Formats>) scales = row_scales<T>(block_.weights(cursor_.slot) + own_, access_);
     const auto is_last = [&](const chunk_operands& weights, chunk_operands& next) {
       const std::uint64_t inputs = wgmma::describe_swizzled(block_.inputs(cursor_.slot));
       wgmma::fence();
 #pragma unroll
-      for (int step = 0; step < 4; ++step)
-        wgmma::multiply_add<T, Tokens, false>(sums, weights[step], inputs + (step * 2), 0,
-                                              step > 0 || done > 0);
+      for (int step = 0; step < 4; ++step) {
+        const bool adds = step > 0 || done > 0;
+        if constexpr (in_fp8<Formats>) {
+          wgmma::multiply_fp8<Tokens>(sums, weights[step], inputs + (step * 2), adds);
+        } else {
+          wgmma::multiply_add<T, Tokens, false>(sums, weights[step], inputs + (step * 2), 0, adds);
+        }
+      }
       wgmma::commit();
       wgmma::wait<1>();
       block_.release(previous, done > 0);
@@ -65,13 +73,25 @@ class chunk_reader {
     block_.release(previous);
     // Copying `second` instead would make ptxas serialise the products.
     if (chunks % 2 == 1) load(first, more);
+    if constexpr (in_fp8<Formats>) {
+#pragma unroll
+      for (int i = 0; i < Tokens / 2; ++i)
+        sums[i / 4][i % 4] = __fmul_rn(sums[i / 4][i % 4], i % 4 < 2 ? scales.x : scales.y);
+    }
   }
 
  private:
-  __device__ void load(chunk_operands& weights, bool arrived) const {
-    with_format<T>(Formats{}, access_.format, [&](auto format) {
-      unpack_chunk<T>(format, block_.weights(cursor_.slot) + own_, access_, weights, arrived);
-    });
+  __device__ void load(chunk_operands& weights, [[maybe_unused]] bool arrived) const {
+    if constexpr (in_fp8<Formats>) {
+#pragma unroll
+      for (int step = 0; step < 4; ++step)
+        weights[step] = reinterpret_cast<const uint4*>(block_.weights(cursor_.slot, step / 2) +
+                                                       own_)[(step % 2 * warp_size) + lane_index()];
+    } else {
+      with_format<T>(Formats{}, access_.format, [&](auto format) {
+        unpack_chunk<T>(format, block_.weights(cursor_.slot) + own_, access_, weights, arrived);
+      });
+    }
   }
 
   const linear_block<Tokens, Runs>& block_;
@@ -124,6 +144,9 @@ __device__ void multiply_tiles(const linear_block<Tokens, Runs>& block, const ch
     chunk_operands weights;
     [[maybe_unused]] int round = 0;
     wait_for_inputs();
+    if constexpr (in_fp8<Formats>)
+      prefetch_near(fp8_rows{call.input, block.tiling.tokens}.scales() +
+                    min(place.tokens.first + (lane_index() * 4), block.tiling.tokens - 1));
     reader.open(weights);
     block.each_slice([&](int first, int end, bool more) {
       reader.multiply(sums, weights, end - first, more);
@@ -137,6 +160,8 @@ __device__ void multiply_tiles(const linear_block<Tokens, Runs>& block, const ch
     });
     const tile_site site = block.site_of(place, group);
     if (site.count <= 0) return;
+    if constexpr (in_fp8<Formats>)
+      scale_by_token(totals, {call.input, block.tiling.tokens}, site.first_token);
     if (Runs || !std::same_as<Tail, epilogue<>> || block.tiling.tail == tail_kind::other)
       return store_tile<T>(call, totals, site);
     block.staging_ready(group).wait(phase);
@@ -190,7 +215,7 @@ __global__ __launch_bounds__(tile_choice::is_narrow(Tokens) ? 512 : 384, 1) void
   const int warp = warp_index();
   if (warp >= block.warps()) {
     if constexpr (!tile_choice::is_narrow(Tokens)) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (warp == block.warps()) block.fetch_weights(maps.weights);
+    if (warp == block.warps()) block.template fetch_weights<in_fp8<Formats> ? 2 : 1>(maps.weights);
     if (warp == block.warps() + 1) block.fetch_inputs(maps.inputs);
     if constexpr (!Runs) {
       if (warp == block.warps() + 2 && tiling.tail != tail_kind::other)
@@ -219,7 +244,7 @@ bool has_hopper_linear(launcher& queue) {
 template <class T, class Formats = plain_weights, bool Runs = false, class Tail>
 void launch_hopper_linear(const linear_call<Tail>& call, const linear_tiling& tiling, launcher& queue) {
   using namespace gpu_layout;
-  const std::int64_t tile_bytes = std::int64_t{tiling.chunks} * tiling.chunk_bytes;
+  const std::int64_t tile_bytes = std::int64_t{chunks_of(call.weight.columns)} * tiling.chunk_bytes;
   linear_maps maps{
       map_boxes({call.weight.data, CU_TENSOR_MAP_DATA_TYPE_UINT64, ceil_div(call.weight.rows, tile_rows),
                  tile_bytes / 8, tile_bytes, tiling.groups * warp_group::warps, tiling.chunk_bytes / 8,

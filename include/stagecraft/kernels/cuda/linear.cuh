@@ -10,19 +10,31 @@
 namespace stagecraft {
 namespace cuda_kernels {
 
-/// Only up to eight rows may have a fused norm.
+template <class T, class Formats, class Tail>
+void launch_best_tiling(const linear_call<Tail>& call, int rows, launcher& queue) {
+  launch_hopper_linear<T, Formats>(
+      call, best_tiling(kind_of(call), call.weight, rows, queue.processors(), queue.shared_bytes()), queue);
+}
+
+/// Only up to eight rows may have a fused norm, and none that needs `scratch`.
 template <class T, class Formats = plain_weights, class Tail>
 void launch_linear(linear_call<Tail> call, const step& on) {
   const int rows = on.batch.rows_of(call.input);
+  launcher& queue = *on.queue;
+  if constexpr (Formats::template has<fp8_format>) {
+    if (gpu_layout::takes_fp8_inputs(call.weight.coding, call.weight.columns) &&
+        has_hopper_linear<T, Tail>(queue)) {
+      call.input = round_to_fp8<T>(call.input, rows, call.reordered, queue);
+      return launch_best_tiling<T, fp8_products>(call, rows, queue);
+    }
+  }
   if (call.weight.order != nullptr)
     call.input = reorder_columns<T>(call.input, call.weight.order, call.reordered, on);
-  if (rows <= gpu_layout::few_tokens) return launch_linear_few<T, Formats>(call, rows, *on.queue);
+  if (rows <= gpu_layout::few_tokens) return launch_linear_few<T, Formats>(call, rows, queue);
   require(!call.norm.enabled, "linear: a norm fuses for at most {} rows, not {}", gpu_layout::few_tokens,
           rows);
-  launcher& queue = *on.queue;
   if (!has_hopper_linear<T, Tail>(queue)) return launch_linear_many<T, Formats>(call, rows, queue);
-  launch_hopper_linear<T, Formats>(
-      call, best_tiling(kind_of(call), call.weight, rows, queue.processors(), queue.shared_bytes()), queue);
+  launch_best_tiling<T, Formats>(call, rows, queue);
 }
 
 }  // namespace cuda_kernels

@@ -91,17 +91,23 @@ class linear_block {
 
   /// Without `Runs`, this warp needs no input and runs ahead of the kernel before. It also starts each slot's
   /// count.
+  template <int Together>
   __device__ void fetch_weights(const CUtensorMap& map) const {
     const std::uint64_t policy = read_once_policy();
-    ring_cursor cursor = fetch([] {},
-                               [&](const place& at, int chunk, int slot) {
-                                 const int column = chunk * (tiling.chunk_bytes / 8);
-                                 const int tile = (at.tokens.matrix * tiling.runs.tiles_each) + at.first_tile;
-                                 filled(slot).arrive_expecting(tiling.fetched_bytes);
-                                 if (tiling.token_tiles > 1)
-                                   return copy_box(weights(slot), map, tile, column, filled(slot));
-                                 copy_box(weights(slot), map, tile, column, filled(slot), policy);
-                               });
+    const auto request = [&](const place& at, int chunk, int slot) {
+      const int tile = (at.tokens.matrix * tiling.runs.tiles_each) + at.first_tile;
+      filled(slot).arrive_expecting(tiling.fetched_bytes);
+#pragma unroll
+      for (int part = 0; part < Together; ++part) {
+        const int column = ((chunk * Together) + part) * (tiling.chunk_bytes / 8);
+        if (tiling.token_tiles > 1) {
+          copy_box(weights(slot, part), map, tile, column, filled(slot));
+        } else {
+          copy_box(weights(slot, part), map, tile, column, filled(slot), policy);
+        }
+      }
+    };
+    ring_cursor cursor = fetch([] {}, request);
     let_next_kernel_start();  // With the last weights under way, the memory bus is the next kernel's.
     if (!pairs()) return;
     // The block must outlive the other's arrivals.
@@ -135,7 +141,9 @@ class linear_block {
   }
 
   [[nodiscard]] __device__ std::byte* inputs(int slot) const { return ring_ + (slot * tiling.stage_bytes); }
-  [[nodiscard]] __device__ std::byte* weights(int slot) const { return inputs(slot) + (Tokens * 128); }
+  [[nodiscard]] __device__ std::byte* weights(int slot, int part = 0) const {
+    return inputs(slot) + (Tokens * 128) + (part * warps() * tiling.chunk_bytes);
+  }
   [[nodiscard]] __device__ std::byte* staging(int group) const {
     return inputs(tiling.stages) + (group * tiling.staging_bytes);
   }

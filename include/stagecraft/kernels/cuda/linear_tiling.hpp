@@ -38,6 +38,7 @@ struct linear_tiling : tile_choice {
 
   tail_kind tail;
   int tokens;
+  int together;  ///< Of the weight's chunks that count as one here: two with FP8 inputs.
   int chunks;
   int slice_chunks;
   int chunk_bytes;
@@ -59,7 +60,7 @@ struct linear_tiling : tile_choice {
                 (tail == tail_kind::logits ? 256
                                            : (tail == tail_kind::residual ? 128 : 64));  ///< For each group.
   int inbox_bytes = split > 1 ? groups * owned_tokens * split * 256 : 0;
-  int fetched_bytes = (width * 128) + (groups * 4 * chunk_bytes);  ///< For a stage.
+  int fetched_bytes = (width * 128) + (together * groups * 4 * chunk_bytes);  ///< For a stage.
   int stage_bytes = round_up(fetched_bytes, 1024);
   int stages = 0;
   run_list runs;  ///< Only with no cluster, and the tail `other`.
@@ -69,15 +70,20 @@ struct linear_tiling : tile_choice {
       : tile_choice(choice),
         tail(kind),
         tokens(count),
-        chunks(gpu_layout::chunks_of(weight.columns)),
-        slice_chunks(gpu_layout::slice_chunks_of(weight.columns)),
+        together(gpu_layout::takes_fp8_inputs(weight.coding, weight.columns) ? 2 : 1),
+        chunks(ceil_div(gpu_layout::chunks_of(weight.columns), together)),
+        // With FP8 inputs, a slice has one scale.
+        slice_chunks(together == 2 && weight.coding.group > 0 ? weight.coding.group / gpu_layout::fp8_columns
+                                                              : ceil_div(chunks, gpu_layout::slices)),
         chunk_bytes(gpu_layout::chunk_form(weight.coding).bytes),
         row_tiles(ceil_div(weight.rows, groups * (pairs ? 128 : 64))),
         waves(split > 1 ? 1 : ceil_div(tiles, processors / cluster)) {
     const int room = (halved ? (shared_limit - 1024) / 2 : shared_limit) - 1024 - shared_bytes();
-    stages = std::min(
-        {most_stages, room / stage_bytes, std::max(2, waves * slice_chunks * gpu_layout::slices / split)});
+    stages = std::min({most_stages, room / stage_bytes,
+                       std::max(2, waves * slice_chunks * std::max(slices(), gpu_layout::slices) / split)});
   }
+
+  [[nodiscard]] int slices() const { return ceil_div(chunks, slice_chunks); }
 
   [[nodiscard]] int shared_bytes() const {
     return (stages * stage_bytes) + (groups * staging_bytes) + inbox_bytes;
@@ -89,8 +95,9 @@ struct linear_tiling : tile_choice {
   [[nodiscard]] float nanoseconds(const weight_view& weight, int processors) const {
     const auto sharing = static_cast<float>(ceil_div(blocks, processors));
     const auto products = static_cast<float>(width * groups) * sharing;
-    const int fetched_rows = (pairs ? width / 2 : width) + (groups * chunk_bytes / 32);
-    const float unpacking = weight.coding.format != nullptr ? 60 * static_cast<float>(groups) * sharing : 0;
+    const int fetched_rows = (pairs ? width / 2 : width) + (together * groups * chunk_bytes / 32);
+    const float unpacking =
+        weight.coding.format != nullptr && together == 1 ? 60 * static_cast<float>(groups) * sharing : 0;
     const int own_chunks = waves * chunks / split;
     const float chunk =
         std::max({1.44F * products, unpacking, 1.16F * static_cast<float>(fetched_rows) * sharing,
@@ -109,8 +116,9 @@ struct linear_tiling : tile_choice {
 void each_tiling(tail_kind tail, const weight_view& weight, int tokens, int processors, int shared_limit,
                  const auto& visit) {
   // A block of a split needs a chunk in each of its slices.
-  const bool can_split = gpu_layout::slice_chunks_of(weight.columns) * (gpu_layout::slices - 1) <
-                         gpu_layout::chunks_of(weight.columns);
+  const bool can_split =
+      linear_tiling({.width = 128}, tail, weight, tokens, processors, shared_limit).slices() ==
+      gpu_layout::slices;
   const auto offer = [&](const tile_choice& choice) {
     const linear_tiling tiling(choice, tail, weight, tokens, processors, shared_limit);
     // Clusters of four or eight leave about a tenth of the processors out.

@@ -114,17 +114,16 @@ __device__ void unpack_chunk(Format /*format*/, const std::byte* chunk, const ch
                              chunk_operands& to, bool /*valid*/ = true) {
   using level = levels<T, Format>;
   constexpr int bits = Format::bits;
-  constexpr float usual_second = Format::is_integer ? level::offset + (1 << (bits - 1)) : 0;
+  const std::uint32_t usual_seconds = Format::is_integer ? bits_of(level::of(0x10001U << (bits - 1))) : 0;
   std::uint32_t words[bits];
   load_words(chunk, words);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const auto* const planes = reinterpret_cast<const pair_of<T>*>(chunk + gpu_layout::code_bytes(bits) +
-                                                                   (half * access.half_step)) +
+    const auto* const planes = reinterpret_cast<const std::uint32_t*>(chunk + gpu_layout::code_bytes(bits) +
+                                                                      (half * access.half_step)) +
                                (lane_index() / 4);
-    const pair_of<T> scales = planes[0];
-    const pair_of<T> seconds =
-        access.has_second ? planes[8] : as_pair<T>(pack<T>(usual_second, usual_second));
+    const pair_of<T> scales = as_pair<T>(planes[0]);
+    const pair_of<T> seconds = as_pair<T>(access.has_second ? planes[8] : usual_seconds);
 #pragma unroll
     for (int i = half * 8; i < (half + 1) * 8; ++i) {
       const operand_site site{i};

@@ -67,19 +67,21 @@ __device__ void wait(float (&sums)[Groups][4]) {
   STAGECRAFT_NAMES_64                                                                                 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, " \
   "%51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define STAGECRAFT_TYPED(N, TYPE, ADD, REST, ...)                                                    \
-  asm volatile("{ .reg .pred add; setp.ne.u32 add, " ADD ", 0; wgmma.mma_async.sync.aligned.m64n" #N \
-               "k16.f32." TYPE "." TYPE " {" STAGECRAFT_NAMES_##N "}, " REST "; }"                   \
-               : STAGECRAFT_SUMS_##N(0)                                                              \
+#define STAGECRAFT_TYPED(N, TYPE, ADD, REST, ...)                                                         \
+  asm volatile("{ .reg .pred add; setp.ne.u32 add, " ADD ", 0; wgmma.mma_async.sync.aligned.m64n" #N TYPE \
+               " {" STAGECRAFT_NAMES_##N "}, " REST "; }"                                                 \
+               : STAGECRAFT_SUMS_##N(0)                                                                   \
                : "r"(static_cast<int>(add)), __VA_ARGS__)
-#define STAGECRAFT_WGMMA(N, ...)              \
-  if constexpr (is_bf16<T>) {                 \
-    STAGECRAFT_TYPED(N, "bf16", __VA_ARGS__); \
-  } else {                                    \
-    STAGECRAFT_TYPED(N, "f16", __VA_ARGS__);  \
+#define STAGECRAFT_WGMMA(N, ...)                           \
+  if constexpr (is_bf16<T>) {                              \
+    STAGECRAFT_TYPED(N, "k16.f32.bf16.bf16", __VA_ARGS__); \
+  } else {                                                 \
+    STAGECRAFT_TYPED(N, "k16.f32.f16.f16", __VA_ARGS__);   \
   }
 #define STAGECRAFT_FROM_REGISTERS(N, ADD, REST) \
   STAGECRAFT_WGMMA(N, ADD, REST, "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"(Transposed ? 1 : 0))
+#define STAGECRAFT_FP8(N, ADD, REST) \
+  STAGECRAFT_TYPED(N, "k32.f32.e4m3.e4m3", ADD, REST, "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
 
 /// d = a * b, plus d if `add`, with `a` in registers. `b` is `Transposed` if its columns, not its summed
 /// index, are adjacent. A width that takes several instructions needs `group_step`, the 16-byte units between
@@ -101,7 +103,20 @@ __device__ void multiply_add(float (*d)[4], const uint4& a, std::uint64_t b,
     multiply_add<T, Columns - now, Transposed>(d + (now / 8), a, b + (now / 8 * group_step), group_step, add);
 }
 
-/// The same with both in shared memory.
+/// The same for 32 columns of E4M3. The sums keep only about 13 bits from one instruction to the next.
+template <int Columns>
+__device__ void multiply_fp8(float (*d)[4], const uint4& a, std::uint64_t b, bool add) {
+  if constexpr (Columns == 128) {
+    STAGECRAFT_FP8(128, "%64", "{%65, %66, %67, %68}, %69, add, 1, 1");
+  } else if constexpr (Columns == 64) {
+    STAGECRAFT_FP8(64, "%32", "{%33, %34, %35, %36}, %37, add, 1, 1");
+  } else {
+    static_assert(Columns == 32);
+    STAGECRAFT_FP8(32, "%16", "{%17, %18, %19, %20}, %21, add, 1, 1");
+  }
+}
+
+/// As `multiply_add`, with both in shared memory.
 template <class T, int Columns>
 __device__ void multiply_shared(float (*d)[4], std::uint64_t a, std::uint64_t b, bool add) {
   static_assert(Columns == 64 || Columns == 128);
@@ -112,6 +127,7 @@ __device__ void multiply_shared(float (*d)[4], std::uint64_t a, std::uint64_t b,
   }
 }
 
+#undef STAGECRAFT_FP8
 #undef STAGECRAFT_FROM_REGISTERS
 #undef STAGECRAFT_WGMMA
 #undef STAGECRAFT_TYPED
