@@ -29,6 +29,7 @@ struct kv_cache_view {
   int kv_heads = 0;
   int head_size = 0;
   int page_tokens = 0;
+  bool in_fp8 = false;  ///< Elements are rounded to E4M3, with no scale. The GPU keeps a byte for each.
 
   /// The element at which a head's vector starts, for the sequence whose page table is `pages`.
   [[nodiscard]] STAGECRAFT_HOST_DEVICE std::int64_t offset(const int* pages, int position,

@@ -68,6 +68,7 @@ struct cuda : backend_tag {
   /// The element types that it compiles kernels for.
   static constexpr bool has_bf16 = true;
   static constexpr bool has_f16 = true;
+  static constexpr bool has_fp8_cache = true;  ///< For the head sizes that are multiples of 64.
 };
 
 /// Plans as `cuda` does, but binds no kernel, so it needs neither nvcc nor a GPU.

@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <cstdint>
+#include <type_traits>
 #include <utility>
 
 #include "stagecraft/kernels/cuda/heads.cuh"
@@ -13,7 +14,7 @@
 namespace stagecraft {
 namespace cuda_kernels {
 
-template <class T, int HeadSize, class Variant>
+template <class T, int HeadSize, class Cached = T, class Variant>
 void check_attention(const attention_call<Variant>& call, const batch_view& batch, int input_width) {
   static_assert(HeadSize % 16 == 0 && HeadSize > 0 && HeadSize <= 256,
                 "stagecraft: a head size is a multiple of 16 up to 256");
@@ -22,6 +23,8 @@ void check_attention(const attention_call<Variant>& call, const batch_view& batc
   require(shape.head_size == HeadSize, "attention: head_dim is {}; this kernel is for {}", shape.head_size,
           HeadSize);
   require_cache_fits(call.cache, shape);
+  require(call.cache.in_fp8 == is_fp8<Cached>, "attention: this kernel is for a cache {} FP8",
+          is_fp8<Cached> ? "in" : "that is not in");
   require(call.scale >= 0, "attention: the scale is {}; it must not be negative", call.scale);
   require(call.counters != nullptr && call.partials != nullptr,
           "attention: the call has no partials or no counters");
@@ -35,22 +38,22 @@ void check_attention(const attention_call<Variant>& call, const batch_view& batc
   require_rows<T>("attention", call.output, shape.query_width());
 }
 
-template <class T, int HeadSize, class Variant>
+template <class T, int HeadSize, class Cached = T, class Variant>
 void attend(const attention_call<Variant>& call, const batch_view& batch, launcher& queue) {
-  check_attention<T, HeadSize>(call, batch, call.shape.query_width());
+  check_attention<T, HeadSize, Cached>(call, batch, call.shape.query_width());
   if (batch.tokens == 0) return;
-  if (batch.longest_chunk > 1 && launch_hopper_attention<T, HeadSize>(call, batch, queue)) return;
-  launch_split_attention<T, HeadSize>(decode_attention_call<Variant>{call}, false, batch, queue);
+  if (batch.longest_chunk > 1 && launch_hopper_attention<T, HeadSize, Cached>(call, batch, queue)) return;
+  launch_split_attention<T, HeadSize, Cached>(decode_attention_call<Variant>{call}, false, batch, queue);
 }
 
 /// It reads the older keys and values before it waits, so a chain must be broken after they are appended.
-template <class T, int HeadSize, class Variant>
+template <class T, int HeadSize, class Cached = T, class Variant>
 void attend(const decode_attention_call<Variant>& call, const batch_view& batch, launcher& queue) {
-  check_attention<T, HeadSize>(call, batch, call.shape.qkv_width());
+  check_attention<T, HeadSize, Cached>(call, batch, call.shape.qkv_width());
   require_transform_fits(call.transform, call.shape);
   require(batch.tokens == batch.sequences, "decode_attention: {} sequences have {} new tokens",
           batch.sequences, batch.tokens);
-  if (batch.tokens > 0) launch_split_attention<T, HeadSize>(call, true, batch, queue);
+  if (batch.tokens > 0) launch_split_attention<T, HeadSize, Cached>(call, true, batch, queue);
 }
 
 /// The `attend` for a call's element type and head size. Throws, listing `Sizes`, if it is none of them.
@@ -59,7 +62,19 @@ auto find_attention(const Call& call, std::integer_sequence<int, Sizes...> /*siz
   using function = void (*)(const Call&, const batch_view&, launcher&);
   const function found = for_type<Backend>(call.input.type, [&]<class T>(T) {
     function match = nullptr;
-    ((call.shape.head_size == Sizes ? match = static_cast<function>(&attend<T, Sizes>) : match), ...);
+    const auto consider = [&]<int Size>(std::integral_constant<int, Size>) {
+      if (call.shape.head_size != Size) return;
+      match = &attend<T, Size>;
+      if constexpr (Backend::has_fp8_cache && Size % 64 == 0) {
+        if (call.cache.in_fp8) match = &attend<T, Size, cached_fp8>;
+      } else {
+        require(!call.cache.in_fp8,
+                "attention: this build has no FP8 cache for a head_dim of {}; it takes a multiple of 64, and "
+                "has_fp8_cache",
+                Size);
+      }
+    };
+    (consider(std::integral_constant<int, Sizes>{}), ...);
     return match;
   });
   require(found != nullptr, "attention: head_dim is {}; this build has {}", call.shape.head_size,

@@ -7,6 +7,7 @@
 
 #include "stagecraft/kernels/common/attention_calls.hpp"
 #include "stagecraft/kernels/common/gpu_layout.hpp"
+#include "stagecraft/kernels/cuda/fp8_cache.cuh"
 #include "stagecraft/kernels/cuda/head_transform.cuh"
 #include "stagecraft/kernels/cuda/launch.cuh"
 
@@ -121,7 +122,7 @@ class head_octet {
 };
 
 /// The grid is (runs of eight tokens, blocks that share their heads).
-template <class T, int Slots>
+template <class T, int Slots, class Cached>
 __global__ __launch_bounds__(head_octet<T, Slots>::warps* warp_size,
                              2) void heads_kernel(const __grid_constant__ heads_call call,
                                                   const __grid_constant__ batch_view batch) {
@@ -173,12 +174,12 @@ __global__ __launch_bounds__(head_octet<T, Slots>::warps* warp_size,
     }
     if (call.cache.keys == nullptr || head < first_key) continue;
     if (is_value) values.shuffle_values();
-    T* const cached =
-        static_cast<T*>(is_value ? call.cache.values : call.cache.keys) + run +
+    Cached* const cached =
+        static_cast<Cached*>(is_value ? call.cache.values : call.cache.keys) + run +
         (std::int64_t{head - (is_value ? first_value : first_key)} * call.cache.page_tokens * size);
     if (exists)
       values.each([&](const uint4& own, int column) {
-        *reinterpret_cast<uint4*>(cached + gpu_layout::key_index(0, column, 0)) = own;
+        store_vector<T>(cached + gpu_layout::key_index(0, column, 0), own);
       });
   }
 }
@@ -227,7 +228,8 @@ void transform_heads(const heads_call& call, const batch_view& batch, launcher& 
     const int runs = ceil_div(batch.tokens, 8);
     const int shares =
         std::clamp(queue.processors() * 32 / warps / runs, 1, ceil_div(call.shape.qkv_width() / size, warps));
-    queue.launch(heads_kernel<T, Slots>, {dim3(runs, shares), warps * warp_size}, call, batch);
+    queue.launch(call.cache.in_fp8 ? &heads_kernel<T, Slots, cached_fp8> : &heads_kernel<T, Slots, T>,
+                 {dim3(runs, shares), warps * warp_size}, call, batch);
   };
   if (size <= 64) return launch(std::integral_constant<int, 1>{});
   size <= 128 ? launch(std::integral_constant<int, 2>{}) : launch(std::integral_constant<int, 4>{});

@@ -15,13 +15,13 @@
 /// under another's products. The key tiles of all of a block's claims form one stream, so it never drains.
 namespace stagecraft::cuda_kernels {
 
-template <int HeadSize, class Variant>
+template <int HeadSize, class Variant, class Cached = void>
 struct hopper_block {
   static constexpr int group_threads = 4 * warp_size;
   static constexpr int group_queries = 64;
   /// A third group hides a small head's softmax (head size 64: 379 TFLOP/s, and 326 with two), but leaves no
-  /// registers for a variant's hook.
-  static constexpr int most_groups = HeadSize <= 64 && !changes_scores<Variant> ? 3 : 2;
+  /// registers for a variant's hook, or to widen FP8.
+  static constexpr int most_groups = HeadSize <= 64 && !changes_scores<Variant> && !is_fp8<Cached> ? 3 : 2;
   static constexpr int most_threads = (most_groups + 1) * group_threads;
   static constexpr int producer_registers = most_groups == 3 ? 32 : 40;
   static constexpr int consumer_registers = most_groups == 3 ? 160 : 232;
@@ -89,7 +89,7 @@ __device__ void claim_tiles(const attention_call<Variant>& call, const batch_vie
 }
 
 /// One warp fetches the keys of the claimed tiles, and another their values.
-template <class T, int HeadSize>
+template <class Cached, class T, int HeadSize>
 __device__ void fetch_tiles(const kv_cache_view& cache, bool keys, const batch_view& batch,
                             kv_ring<T, HeadSize> ring, const claimed_tiles& claimed) {
   constexpr int size = gpu_layout::key_tile(HeadSize);
@@ -102,9 +102,13 @@ __device__ void fetch_tiles(const kv_cache_view& cache, bool keys, const batch_v
     for (int key = tile.first_key; key < tile.end_key; key += size) {
       const bool nearly_done = key == max(tile.first_key, (tile.end_key - 1) / size * size - size);
       if (keys && nearly_done && lane_index() == 0) claimed.wanted().arrive();
-      ring.template push<true>(
-          cache, {keys ? cache.keys : cache.values, pages, tile.kv_head, key, min(size, tile.length - key)},
-          size, false);
+      const cached_run run{keys ? cache.keys : cache.values, pages, tile.kv_head, key,
+                           min(size, tile.length - key)};
+      if constexpr (is_fp8<Cached>) {
+        ring.push_widened(cache, run);
+      } else {
+        ring.template push<true>(cache, run, size, false);
+      }
     }
     claimed.barriers.release(claim.slot);
   }
@@ -350,13 +354,14 @@ class tile_consumer {
 #endif
 
 /// Empty, and so without static shared memory, unless it is compiled for sm_90a.
-template <class T, int HeadSize, class Variant>
-__global__ __launch_bounds__((hopper_block<HeadSize, Variant>::most_threads), 1) void hopper_attention_kernel(
-    [[maybe_unused]] const __grid_constant__ attention_call<Variant> call,
-    [[maybe_unused]] const __grid_constant__ batch_view batch,
-    [[maybe_unused]] const __grid_constant__ hopper_geometry geometry) {
+template <class T, int HeadSize, class Cached, class Variant>
+__global__ __launch_bounds__(
+    (hopper_block<HeadSize, Variant, Cached>::most_threads),
+    1) void hopper_attention_kernel([[maybe_unused]] const __grid_constant__ attention_call<Variant> call,
+                                    [[maybe_unused]] const __grid_constant__ batch_view batch,
+                                    [[maybe_unused]] const __grid_constant__ hopper_geometry geometry) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  using block = hopper_block<HeadSize, Variant>;
+  using block = hopper_block<HeadSize, Variant, Cached>;
   __shared__ ring_barriers::storage barriers[3];
   __shared__ query_tile tiles[claimed_tiles::slots];
   let_next_kernel_start();
@@ -373,7 +378,7 @@ __global__ __launch_bounds__((hopper_block<HeadSize, Variant>::most_threads), 1)
   wait_for_inputs();
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(block::producer_registers));
-    if (warp < 2) fetch_tiles(call.cache, warp == 0, batch, warp == 0 ? keys : values, claimed);
+    if (warp < 2) fetch_tiles<Cached>(call.cache, warp == 0, batch, warp == 0 ? keys : values, claimed);
     if (warp == 2) claim_tiles<T, HeadSize>(call, batch, geometry, claimed);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(block::consumer_registers));
@@ -387,10 +392,10 @@ __global__ __launch_bounds__((hopper_block<HeadSize, Variant>::most_threads), 1)
 }
 
 /// False, with nothing launched, if the kernel was not built for this GPU.
-template <class T, int HeadSize, class Variant>
+template <class T, int HeadSize, class Cached, class Variant>
 bool launch_hopper_attention(const attention_call<Variant>& call, const batch_view& batch, launcher& queue) {
-  using block = hopper_block<HeadSize, Variant>;
-  const auto kernel = &hopper_attention_kernel<T, HeadSize, Variant>;
+  using block = hopper_block<HeadSize, Variant, Cached>;
+  const auto kernel = &hopper_attention_kernel<T, HeadSize, Cached, Variant>;
   const int static_bytes = static_cast<int>(queue.attributes_of(kernel).sharedSizeBytes);
   if (static_bytes == 0) return false;
   const int group = call.shape.group();

@@ -5,6 +5,7 @@
 #include "stagecraft/core/kv_cache.hpp"
 #include "stagecraft/kernels/common/gpu_layout.hpp"
 #include "stagecraft/kernels/cuda/async.cuh"
+#include "stagecraft/kernels/cuda/fp8_cache.cuh"
 
 namespace stagecraft::cuda_kernels {
 
@@ -61,7 +62,7 @@ class kv_ring {
   template <bool ForWgmma>
   __device__ void push(const kv_cache_view& cache, const cached_run& run, int rows,
                        [[maybe_unused]] bool read_once, bool inputs_ready = true) {
-    const int whole = run.count / 8 * 8;
+    const int whole = is_fp8<T> ? round_up(run.count, 8) : run.count / 8 * 8;
     [[maybe_unused]] const piece own = piece_of(cache, run, whole);
     if (!inputs_ready) wait_for_inputs();
     barriers_.wait_until_empty(next_);
@@ -70,19 +71,21 @@ class kv_ring {
 #if __CUDA_ARCH__ >= 900
     T* const target = slot + (own.first * HeadSize);
     if (own.keys > 0 && read_once)
-      copy_bulk(target, own.source, own.keys * HeadSize * 2, full, read_once_policy());
-    if (own.keys > 0 && !read_once) copy_bulk(target, own.source, own.keys * HeadSize * 2, full);
-    if (lane_index() == 0) full.arrive_expecting(whole * HeadSize * 2);
+      copy_bulk(target, own.source, own.keys * row_bytes, full, read_once_policy());
+    if (own.keys > 0 && !read_once) copy_bulk(target, own.source, own.keys * row_bytes, full);
+    if (lane_index() == 0) full.arrive_expecting(whole * row_bytes);
 #else
     for (int first = 0; first < whole; first += piece_keys(cache)) {
       const T* source =
           static_cast<const T*>(run.pool) + cache.offset(run.pages, run.first + first, run.kv_head);
-      for (int i = lane_index() * 8; i < min(piece_keys(cache), whole - first) * HeadSize; i += warp_size * 8)
+      constexpr int together = 16 / sizeof(T);
+      for (int i = lane_index() * together; i < min(piece_keys(cache), whole - first) * HeadSize;
+           i += warp_size * together)
         copy_async(slot + (first * HeadSize) + i, source + i);
     }
     if (lane_index() == 0) full.arrive();
 #endif
-    if (whole < rows) {
+    if (!is_fp8<T> && whole < rows) {
       request_tail(slot, cache, run, rows);
       if constexpr (ForWgmma) {
         finish_copies();
@@ -93,12 +96,47 @@ class kv_ring {
     next_.advance(slots_);
   }
 
+  /// As `push<true>`, from a cache in FP8. The bytes land in the slot's second half, and are widened from the
+  /// front.
+  __device__ void push_widened(const kv_cache_view& cache, const cached_run& run) {
+    constexpr int vectors = gpu_layout::key_tile(HeadSize) * HeadSize / 8;
+    barriers_.wait_until_empty(next_);
+    auto* const slot = reinterpret_cast<uint4*>(data(next_));
+    uint4* const landing = slot + (vectors / 2);
+#pragma unroll 1
+    for (int first = 0; first < run.count; first += 16) {
+      const auto* source = reinterpret_cast<const uint4*>(
+          static_cast<const cached_fp8*>(run.pool) + cache.offset(run.pages, run.first + first, run.kv_head));
+#pragma unroll
+      for (int i = 0; i < HeadSize; i += warp_size)
+        copy_async(landing + (first * HeadSize / 16) + i + lane_index(), source + i + lane_index());
+    }
+    finish_copies();
+    __syncwarp();
+    constexpr int together = 4;
+#pragma unroll 1
+    for (int i = lane_index(); i < vectors; i += together * warp_size) {
+      uint2 bytes[together];
+#pragma unroll
+      for (int j = 0; j < together; ++j)
+        bytes[j] = reinterpret_cast<const uint2*>(landing)[i + (j * warp_size)];
+      __syncwarp();
+#pragma unroll
+      for (int j = 0; j < together; ++j) slot[i + (j * warp_size)] = widen_fp8<T>(bytes[j]);
+    }
+    publish_to_async();
+    const phase_barrier full = barriers_.full(next_.slot);
+    if (lane_index() == 0) full.arrive();
+    full.arrive();
+    next_.advance(slots_);
+  }
+
   /// Brings a run of up to 512 into L2.
   __device__ static void prefetch([[maybe_unused]] const kv_cache_view& cache,
                                   [[maybe_unused]] const cached_run& run) {
 #if __CUDA_ARCH__ >= 900
     const piece own = piece_of(cache, run, round_up(run.count, 8));
-    if (own.keys > 0) prefetch_bulk(own.source, own.keys * HeadSize * 2, read_once_policy());
+    if (own.keys > 0) prefetch_bulk(own.source, own.keys * row_bytes, read_once_policy());
 #endif
   }
 
@@ -115,6 +153,8 @@ class kv_ring {
   __device__ void release(const ring_cursor& at) const { barriers_.release(at.slot); }
 
  private:
+  static constexpr int row_bytes = HeadSize * sizeof(T);
+
   /// The part of a run, within one page, that this lane asks for.
   struct piece {
     const T* source;

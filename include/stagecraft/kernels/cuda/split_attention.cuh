@@ -227,11 +227,25 @@ __device__ void merge_parts(const decode_attention_call<Variant>& call, const sp
   }
 }
 
-/// The eight computing warps' work on one part.
-template <class T, int HeadSize, class Variant>
+/// The eight computing warps widen a slot of `count` rows and release it. They leave out row `skipped`.
+template <class T, int HeadSize>
+__device__ void widen_slot(const kv_ring<cached_fp8, HeadSize>& ring, const ring_cursor& slot, int count,
+                           int skipped, T* wide) {
+  const auto* const bytes = reinterpret_cast<const uint2*>(ring.data(slot));
+#pragma unroll 4
+  for (int i = thread_index(); i < round_up(count, 16) * (HeadSize / 8); i += split_block::workers) {
+    const uint4 vector = widen_fp8<T>(bytes[i]);
+    if ((i / HeadSize * 8) + (i % 8) != skipped) reinterpret_cast<uint4*>(wide)[i] = vector;
+  }
+  ring.release(slot);
+  split_block::sync();
+}
+
+/// Their work on one part.
+template <class T, int HeadSize, class Cached, class Variant>
 __device__ void attend_part(const decode_attention_call<Variant>& call, const split_geometry& geometry,
-                            const split_part<HeadSize>& part, const float2* turns, kv_ring<T, HeadSize>& ring,
-                            int warp) {
+                            const split_part<HeadSize>& part, const float2* turns,
+                            kv_ring<Cached, HeadSize>& ring, int warp) {
   using block = split_block;
   using sums_type = segment_sums<T, HeadSize, Variant>;
   using gpu_layout::segment_start;
@@ -276,9 +290,16 @@ __device__ void attend_part(const decode_attention_call<Variant>& call, const sp
       transform.store(vector, reinterpret_cast<T*>(added[is_value]),
                       [&](unsigned column) { return is_value ? gpu_layout::value_column(column) : column; });
       __syncwarp();
-      if (tile.first_query == 0)
-        add_row(static_cast<T*>(is_value ? call.cache.values : call.cache.keys) + part.new_run,
-                tile.first_position % 8);
+      Cached* const run = static_cast<Cached*>(is_value ? call.cache.values : call.cache.keys) + part.new_run;
+      if constexpr (!is_fp8<Cached>) {
+        if (tile.first_query == 0) add_row(run, tile.first_position % 8);
+      } else if (lane < HeadSize / 8) {
+        const uint2 bytes = narrow_to_fp8<T>(added[is_value][lane]);
+        added[is_value][lane] = widen_fp8<T>(bytes);
+        if (tile.first_query == 0)
+          *reinterpret_cast<uint2*>(
+              run + gpu_layout::key_index(tile.first_position % 8, lane * 8, HeadSize)) = bytes;
+      }
     }
   } else if (!geometry.appends && warp < 2) {
     wait_for_inputs();
@@ -296,22 +317,38 @@ __device__ void attend_part(const decode_attention_call<Variant>& call, const sp
     const int next_key = round_end(geometry, key, end_key);
     const ring_cursor keys = ring.take();
     const ring_cursor values = ring.take();
-    if (adds_row && next_key == end_key) {
-      const ring_cursor own = is_value ? values : keys;
-      ring.wait(own);
-      add_row(ring.data(own), end_key - 1 - key);
+    if constexpr (!is_fp8<Cached>) {
+      if (adds_row && next_key == end_key) {
+        const ring_cursor own = is_value ? values : keys;
+        ring.wait(own);
+        add_row(ring.data(own), end_key - 1 - key);
+      }
     }
+    const auto rows_of = [&](const ring_cursor& slot, [[maybe_unused]] bool are_values) -> const T* {
+      if constexpr (is_fp8<Cached>) {
+        T* const wide = reinterpret_cast<T*>(operands) + (block::queries * geometry.round_keys);
+        const int new_row = geometry.appends && next_key == tile.end_key ? next_key - 1 - key : -1;
+        if (new_row >= 0 && adds_row && is_value == are_values) add_row(wide, new_row);
+        widen_slot(ring, slot, next_key - key, new_row, wide);
+        return wide;
+      } else {
+        return ring.data(slot);
+      }
+    };
+    const auto release = [&]([[maybe_unused]] const ring_cursor& slot) {
+      if constexpr (!is_fp8<Cached>) ring.release(slot);
+    };
     ring.wait(keys);
     block::sync();
     const float4 scales =
-        segment.weigh(call.variant, geometry.scale, queries, query_rows, ring.data(keys), key, next_key - key,
-                      warp, exchange, operands, [&] { ring.release(keys); });
+        segment.weigh(call.variant, geometry.scale, queries, query_rows, rows_of(keys, false), key,
+                      next_key - key, warp, exchange, operands, [&] { release(keys); });
     ring.wait(values);
-    segment.add(0, next_key - key, {scales.x, scales.y}, ring.data(values), warp, exchange, operands);
+    const T* const value_rows = rows_of(values, true);
+    segment.add(0, next_key - key, {scales.x, scales.y}, value_rows, warp, exchange, operands);
     if (next_key - key > key_tile)
-      segment.add(1, next_key - key - key_tile, {scales.z, scales.w}, ring.data(values), warp, exchange,
-                  operands);
-    ring.release(values);
+      segment.add(1, next_key - key - key_tile, {scales.z, scales.w}, value_rows, warp, exchange, operands);
+    release(values);
     key = next_key;
     // A score hook leaves no register to hold the end through a round, so it is found again.
     if constexpr (changes_scores<Variant>) end_key = part.end_key();
@@ -357,7 +394,7 @@ __device__ void attend_part(const decode_attention_call<Variant>& call, const sp
 }
 
 /// A block starts with the part of its own index, and then claims others until none is left.
-template <class T, int HeadSize, class Variant>
+template <class T, int HeadSize, class Cached, class Variant>
 __global__ __launch_bounds__(split_block::threads, HeadSize <= 128 ? 2 : 1) void split_attention_kernel(
     const __grid_constant__ decode_attention_call<Variant> call, const __grid_constant__ batch_view batch,
     const __grid_constant__ split_geometry geometry) {
@@ -367,8 +404,11 @@ __global__ __launch_bounds__(split_block::threads, HeadSize <= 128 ? 2 : 1) void
   __shared__ float2 turns[claimed_parts<HeadSize>::slots][HeadSize / 2];
   let_next_kernel_start();
   T* const query_rows = reinterpret_cast<T*>(dynamic_shared());
-  kv_ring<T, HeadSize> ring(query_rows + (block::queries * (HeadSize + geometry.round_keys)), barriers[0],
-                            block::warps, geometry.slots, geometry.round_keys);
+  // A cache in FP8 has one wide slot before its ring.
+  T* const slots = query_rows + (block::queries * (HeadSize + geometry.round_keys)) +
+                   (is_fp8<Cached> ? geometry.round_keys * HeadSize : 0);
+  kv_ring<Cached, HeadSize> ring(reinterpret_cast<Cached*>(slots), barriers[0], block::warps, geometry.slots,
+                                 geometry.round_keys);
   const claimed_parts<HeadSize> claimed{parts, turns, {barriers[1], warp_size, block::warps + 1}};
   if (geometry.appends) {
     for (int i = thread_index(); i < block::queries * HeadSize / 8; i += block::threads)
@@ -384,11 +424,11 @@ __global__ __launch_bounds__(split_block::threads, HeadSize <= 128 ? 2 : 1) void
     return finish_copies();
   }
   claimed.each([&](const auto& part, const float2* own_turns) {
-    attend_part(call, geometry, part, own_turns, ring, warp);
+    attend_part<T>(call, geometry, part, own_turns, ring, warp);
   });
 }
 
-template <class T, int HeadSize, class Variant>
+template <class T, int HeadSize, class Cached, class Variant>
 void launch_split_attention(const decode_attention_call<Variant>& call, bool appends, const batch_view& batch,
                             launcher& queue) {
   using block = split_block;
@@ -415,7 +455,8 @@ void launch_split_attention(const decode_attention_call<Variant>& call, bool app
   const bool streams = !alone || context > splits * 2 * key_tile;
   const int room = ((alone ? queue.shared_bytes() : (queue.shared_bytes() - 1024) / 2)) - static_bytes;
   const auto bytes = [](int round_keys, int slots) {
-    return 2 * ((block::queries * (HeadSize + round_keys)) + (slots * round_keys * HeadSize));
+    return (2 * block::queries * (HeadSize + round_keys)) +
+           ((is_fp8<Cached> ? 2 + slots : 2 * slots) * round_keys * HeadSize);
   };
   // A prefetch takes 16 x 1024 from 26.2 us to 23.9, but only adds traffic when blocks queue.
   split_geometry geometry{call.score_scale(), 2 * key_tile, 2,      appends,
@@ -425,7 +466,7 @@ void launch_split_attention(const decode_attention_call<Variant>& call, bool app
   while ((!alone || context > splits * geometry.round_keys) && geometry.slots < ring_barriers::most_slots &&
          bytes(geometry.round_keys, geometry.slots + 1) <= room)
     ++geometry.slots;
-  queue.launch(split_attention_kernel<T, HeadSize, Variant>,
+  queue.launch(split_attention_kernel<T, HeadSize, Cached, Variant>,
                {dim3(std::min(geometry.parts, 2 * queue.processors())), block::threads,
                 bytes(geometry.round_keys, geometry.slots)},
                call, batch, geometry);

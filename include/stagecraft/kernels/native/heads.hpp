@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "stagecraft/core/formats.hpp"
 #include "stagecraft/kernels/common/attention_calls.hpp"
 #include "stagecraft/kernels/native/norm.hpp"
 #include "stagecraft/kernels/native/step.hpp"
@@ -40,10 +41,14 @@ inline void transform_heads(const heads_call& call, const step& on) {
     if (call.cache.keys == nullptr) continue;
     for (int head = 0; head < kv_heads; ++head) {
       const auto offset = call.cache.offset(on.batch.pages_of(on.batch.sequence_of[token]), position, head);
-      vector_view(static_cast<float*>(call.cache.keys) + offset, size) =
-          head_of(call.output, token, heads + head, size);
-      vector_view(static_cast<float*>(call.cache.values) + offset, size) =
-          head_of(call.output, token, heads + kv_heads + head, size);
+      const auto append = [&](void* pool, int own) {
+        vector_view(static_cast<float*>(pool) + offset, call.shape.head_size) =
+            head_of(call.output, token, own, call.shape.head_size).unaryExpr([&](float value) {
+              return call.cache.in_fp8 ? fp8_format::level(fp8_format::nearest(value)) : value;
+            });
+      };
+      append(call.cache.keys, heads + head);
+      append(call.cache.values, heads + kv_heads + head);
     }
   }
 }
