@@ -97,7 +97,8 @@ def write_adapter(name: str, settings: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    shutil.rmtree(FIXTURES, ignore_errors=True)
+    for name in ("torch", *ADAPTERS):
+        shutil.rmtree(FIXTURES / name, ignore_errors=True)
     torch.manual_seed(0)
     write_torch_files()
     for name, settings in ADAPTERS.items():

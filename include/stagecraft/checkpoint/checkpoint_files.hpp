@@ -67,14 +67,22 @@ class checkpoint_files : public tensor_source {
     return {is_f32 ? element_type::f32 : is_bf16 ? element_type::bf16 : element_type::f16, tensor.shape};
   }
 
+  [[nodiscard]] raw_tensor_info raw_info(const std::string& name) const override {
+    const stored_tensor& tensor = locate(name).tensor;
+    return {tensor.dtype, tensor.shape};
+  }
+
   void read(const std::string& name, std::uint64_t offset_bytes, std::span<std::byte> bytes) const override {
     const auto& [tensor, file_index] = locate(name);
     const input_file& file = files_[file_index];
     const bool is_dense = tensor.strides.empty();
-    require_inside(name, is_dense ? tensor.end_bytes - tensor.begin_bytes : info(name).size_bytes(),
-                   offset_bytes, bytes.size());
+    const std::size_t element_bytes = is_dense ? 0 : dtype_bits(tensor.dtype).value_or(0) / 8;
+    std::uint64_t size_bytes = element_bytes;
+    for (const std::int64_t extent : tensor.shape) size_bytes *= extent;
+    require_inside(name, is_dense ? tensor.end_bytes - tensor.begin_bytes : size_bytes, offset_bytes,
+                   bytes.size());
     if (is_dense) return file.read(tensor.begin_bytes + offset_bytes, bytes);
-    gather(tensor, size_of(info(name).type), file, offset_bytes, bytes);
+    gather(tensor, element_bytes, file, offset_bytes, bytes);
   }
 
  private:

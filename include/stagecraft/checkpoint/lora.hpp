@@ -6,6 +6,7 @@
 #include <cstring>
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -41,7 +42,7 @@ class lora_merge final : public tensor_source {
     if (!tied_embeddings_.empty() && changes_.contains(tied_embeddings_))
       changes_[std::string(tensor_names::head)];
     for (auto& [name, each] : changes_) {
-      if (each.rank != 0) read_factors(each, info(name).shape);
+      if (each.rank != 0) read_factors(each, info(name).shape, is_quantized(name));
     }
   }
 
@@ -80,6 +81,20 @@ class lora_merge final : public tensor_source {
     if (how.rank != 0) add_product(how, first_row, columns, values);
     std::memcpy(bytes.data(), &detail::narrow_in_place(values, whole.type)[offset_bytes % row_bytes],
                 bytes.size());
+  }
+
+  [[nodiscard]] bool is_quantized(const std::string& name) const override {
+    return base_.is_quantized(in_base(name));
+  }
+
+  [[nodiscard]] std::optional<matrix_coding> coding(const std::string& name) const override {
+    return changes_.contains(name) ? std::nullopt : base_.coding(name);
+  }
+
+  void read_codes(const std::string& name, int first_row, int first_column,
+                  const coded_rows& to) const override {
+    require(!changes_.contains(name), "tensor {} has no codes, as an adapter changes it", name);
+    base_.read_codes(name, first_row, first_column, to);
   }
 
  private:
@@ -179,10 +194,12 @@ class lora_merge final : public tensor_source {
 
   /// The product is `b * a`, or its transpose for an embedding and for a linear stored as [in, out]. Only for
   /// a square linear does the shape not tell.
-  [[gnu::cold]] void read_factors(change& target, const std::vector<std::int64_t>& shape) const {
+  [[gnu::cold]] void read_factors(change& target, const std::vector<std::int64_t>& shape,
+                                  bool quantized) const {
     const bool transposed =
-        target.is_embedding || (shape[0] == shape[1] ? has_transposed_linears_ || settings_.fan_in_fan_out()
-                                                     : shape[0] != adapter_.info(target.b).shape[0]);
+        target.is_embedding ||
+        (shape[0] == shape[1] ? !quantized && (has_transposed_linears_ || settings_.fan_in_fan_out())
+                              : shape[0] != adapter_.info(target.b).shape[0]);
     const auto matrix = [&](const std::string& name, std::size_t rows, std::size_t columns) {
       const std::vector<float> stored = detail::read_as_floats(adapter_, name, 0, rows * columns);
       std::vector<float> values(stored.size());

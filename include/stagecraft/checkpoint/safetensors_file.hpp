@@ -26,8 +26,7 @@ inline void save_safetensors(const std::filesystem::path& path, const tensor_sou
   std::uint64_t end = 0;
   for (const std::string& name : source.names()) {
     const tensor_info about = source.info(name);
-    const char* half = about.type == element_type::bf16 ? "BF16" : "F16";
-    header[name] = {{"dtype", about.type == element_type::f32 ? "F32" : half},
+    header[name] = {{"dtype", raw_tensor_info::of(about).dtype},
                     {"shape", about.shape},
                     {"data_offsets", {end, end + about.size_bytes()}}};
     end += about.size_bytes();

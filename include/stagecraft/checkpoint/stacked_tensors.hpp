@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <set>
 #include <span>
 #include <string>
@@ -34,6 +35,19 @@ class stacked_tensors final : public tensor_source {
 
   void read(const std::string& name, std::uint64_t offset_bytes, std::span<std::byte> bytes) const override {
     owner(name).read(name, offset_bytes, bytes);
+  }
+
+  [[nodiscard]] bool is_quantized(const std::string& name) const override {
+    return owner(name).is_quantized(name);
+  }
+
+  [[nodiscard]] std::optional<matrix_coding> coding(const std::string& name) const override {
+    return owner(name).coding(name);
+  }
+
+  void read_codes(const std::string& name, int first_row, int first_column,
+                  const coded_rows& to) const override {
+    owner(name).read_codes(name, first_row, first_column, to);
   }
 
  private:

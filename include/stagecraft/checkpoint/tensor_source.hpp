@@ -24,6 +24,17 @@ struct tensor_info {
   }
 };
 
+/// A tensor of any type.
+struct raw_tensor_info {
+  std::string dtype;  ///< As safetensors spells it.
+  std::vector<std::int64_t> shape;
+
+  static raw_tensor_info of(const tensor_info& about) {
+    const char* half = about.type == element_type::bf16 ? "BF16" : "F16";
+    return {about.type == element_type::f32 ? "F32" : half, about.shape};
+  }
+};
+
 namespace detail {
 
 /// For `tensor_source::read`.
@@ -52,11 +63,17 @@ class tensor_source {
   /// Throws, naming the tensor, if it is missing or is not stored as an `element_type`.
   [[nodiscard]] virtual tensor_info info(const std::string& name) const = 0;
 
+  /// Also describes integers and 8-bit floats, which `read` gives as they are stored.
+  [[nodiscard]] virtual raw_tensor_info raw_info(const std::string& name) const {
+    return raw_tensor_info::of(info(name));
+  }
+
   /// Fills `bytes` from the tensor's data, starting `offset_bytes` into it.
   virtual void read(const std::string& name, std::uint64_t offset_bytes,
                     std::span<std::byte> bytes) const = 0;
 
-  /// Whether the tensor is a quantised matrix, which `info` and `read` give dequantised.
+  /// Whether the tensor is a quantised matrix, which `info` and `read` give dequantised. It is then
+  /// [outputs, inputs], even in a family that stores its linears transposed.
   [[nodiscard]] virtual bool is_quantized(const std::string& /*name*/) const { return false; }
 
   /// Set for a quantised matrix whose codes can be read.

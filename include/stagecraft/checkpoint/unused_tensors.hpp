@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <mutex>
@@ -9,7 +10,7 @@
 #include <string_view>
 #include <vector>
 
-#include "stagecraft/checkpoint/tensor_source.hpp"
+#include "stagecraft/checkpoint/wrapping_source.hpp"
 #include "stagecraft/core/observer.hpp"
 #include "stagecraft/core/require.hpp"
 
@@ -27,35 +28,49 @@ namespace stagecraft::detail {
 }
 
 /// Passes another source on, and notes which of its tensors are read.
-class watched_source final : public tensor_source {
+class watched_source final : public wrapping_source {
  public:
-  explicit watched_source(const tensor_source& source) : source_(source) {}
-
-  [[nodiscard]] std::vector<std::string> names() const override { return source_.names(); }
-  [[nodiscard]] bool contains(const std::string& name) const override { return source_.contains(name); }
-  [[nodiscard]] tensor_info info(const std::string& name) const override { return source_.info(name); }
+  explicit watched_source(const tensor_source& source) : wrapping_source(source) {}
 
   void read(const std::string& name, std::uint64_t offset_bytes, std::span<std::byte> bytes) const override {
-    source_.read(name, offset_bytes, bytes);
-    const std::scoped_lock lock(mutex_);
-    read_.insert(name);
+    base_.read(name, offset_bytes, bytes);
+    note(name);
+  }
+
+  void read_codes(const std::string& name, int first_row, int first_column,
+                  const coded_rows& to) const override {
+    base_.read_codes(name, first_row, first_column, to);
+    note(name);
   }
 
   /// The tensors not read so far, apart from the frequencies and masks that older checkpoints store.
   [[gnu::cold]] [[nodiscard]] std::vector<std::string> unused() const {
     const std::scoped_lock lock(mutex_);
     std::vector<std::string> names;
-    for (const std::string& name : source_.names()) {
+    for (const std::string& name : base_.names()) {
       bool is_used = read_.contains(name);
       for (const char* buffer : {".inv_freq", ".masked_bias", ".attn.bias", ".attention.bias"})
         is_used = is_used || name.ends_with(buffer);
-      if (!is_used) names.push_back(name);
+      if (!is_used && !is_spare_bias(name)) names.push_back(name);
     }
     return names;
   }
 
  private:
-  const tensor_source& source_;
+  void note(const std::string& name) const {
+    const std::scoped_lock lock(mutex_);
+    read_.insert(name);
+  }
+
+  /// GPTQ gives a bias of zeros to a linear that had none.
+  [[gnu::cold]] [[nodiscard]] bool is_spare_bias(const std::string& name) const {
+    if (!name.ends_with(".bias") || !base_.is_quantized(name.substr(0, name.rfind('.')) + ".weight"))
+      return false;
+    std::vector<std::byte> bytes(base_.info(name).size_bytes());
+    base_.read(name, 0, bytes);
+    return std::ranges::count(bytes, std::byte{0}) == std::ssize(bytes);
+  }
+
   mutable std::mutex mutex_;
   mutable std::set<std::string> read_;
 };

@@ -26,6 +26,7 @@ class weight_loader {
   static constexpr std::size_t piece_bytes = std::size_t{4} << 20U;
   /// The most columns of 16-bit values whose least band fits in a piece, with its codes.
   static constexpr int widest_coded_row = 40960;
+  static constexpr int widest_coded_f32_row = 24576;
 
   weight_loader(const tensor_source& source, tensor_names names) : source_(source), names_(names) {}
 
@@ -37,7 +38,9 @@ class weight_loader {
   /// Throws, naming the tensor, if one is missing or has another shape. Reads no data.
   void check(const weight_request& request) const {
     for (const weight_part& part : request.parts) {
-      const std::vector<std::int64_t> expected = request.stored_shape(part);
+      std::vector<std::int64_t> expected = request.stored_shape(part);
+      if (request.transposed != detail::is_stored_transposed(source_, names_, request))
+        std::ranges::reverse(expected);
       const std::string name = names_.find(source_, part.name);
       const std::vector<std::int64_t> shape = source_.info(name).shape;
       require(shape == expected, "tensor {} has shape [{}]; the config implies [{}]", name,
@@ -57,7 +60,7 @@ class weight_loader {
       if (target.coding.format != nullptr) {
         cut_bands(rows, target, usual_bytes, jobs);
       } else {
-        cut_pieces(rows, target, request.transposed, usual_bytes, jobs);
+        cut_pieces(rows, target, rows.transposed(), usual_bytes, jobs);
       }
     }
     std::uint64_t total_bytes = 0;

@@ -24,6 +24,12 @@ struct row_run {
   element_type type;  ///< That `read_lines` gives.
 };
 
+/// A quantised matrix is [outputs, inputs] in every family.
+inline bool is_stored_transposed(const tensor_source& source, const tensor_names& names,
+                                 const weight_request& request) {
+  return request.transposed && !source.is_quantized(names.find(source, request.parts.front().name));
+}
+
 /// Where a checkpoint holds each row of a weight, and how to read them.
 class weight_rows {
  public:
@@ -31,7 +37,7 @@ class weight_rows {
                             const weight_request& request)
       : source_(source),
         columns_(request.columns),
-        transposed_(request.transposed),
+        transposed_(is_stored_transposed(source, names, request)),
         padded_(request.part_multiple > 1) {
     int first_row = 0;
     for (const weight_part& part : request.parts) {
@@ -41,6 +47,7 @@ class weight_rows {
   }
 
   [[nodiscard]] const std::vector<row_run>& runs() const { return runs_; }
+  [[nodiscard]] bool transposed() const { return transposed_; }
 
   /// The elements of a stored line: a row of the weight or, if the tensor is transposed, a column.
   [[nodiscard]] int line_length(const row_run& run) const { return transposed_ ? run.rows : columns_; }
