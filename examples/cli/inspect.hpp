@@ -73,6 +73,7 @@ inline json describe(const stagecraft::model_outline& outline) {
             {"cuda", name_of(info.type)},
             {"cpu", name_of(outline.stored_type)},
             {"native", "float32"}}},
+          {"formats", info.formats},
           {"stages",
            {{"decode", describe_stages(outline.decode)}, {"prefill", describe_stages(outline.prefill)}}},
           {"keys", describe_keys(outline.decode_keys)},
@@ -99,6 +100,10 @@ inline std::string as_text(const json& report) {
   };
   add_section("config", report["config"]);
   add_section("number format", report["dtype"]);
+  if (!report["formats"].empty()) {
+    text += fmt::format("  {:<26}{}\n", "matrices on the GPU",
+                        fmt::join(report["formats"].get<std::vector<std::string>>(), ", "));
+  }
   add_section("memory on the GPU", report["memory"]);
   for (const auto& regime : report["stages"].items()) {
     text += fmt::format("\n{} on the GPU\n", regime.key());

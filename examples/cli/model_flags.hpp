@@ -26,12 +26,7 @@ class model_flags {
     either->require_option(1);
   }
 
-  void add_limits(CLI::App& command) {
-    using stagecraft::element_type;
-    add_choice<element_type>(
-        command, "--dtype", options.type,
-        {{"bfloat16", element_type::bf16}, {"float16", element_type::f16}, {"float32", element_type::f32}},
-        "The number format; by default the checkpoint's");
+  void add_quantize(CLI::App& command) {
     std::map<std::string, const stagecraft::weight_format*> formats;
     for (const stagecraft::weight_format* format : stagecraft::cuda::formats::all) {
       if (!format->is_lossless()) formats.emplace(format->name, format);
@@ -40,6 +35,15 @@ class model_flags {
                "Round the weights to this format at load");
     add_choice(command, "--quantize-head", options.quantize.head, formats,
                "By default the same, but int8 for int4");
+  }
+
+  void add_limits(CLI::App& command) {
+    using stagecraft::element_type;
+    add_choice<element_type>(
+        command, "--dtype", options.type,
+        {{"bfloat16", element_type::bf16}, {"float16", element_type::f16}, {"float32", element_type::f32}},
+        "The number format; by default the checkpoint's");
+    add_quantize(command);
     const std::map<std::string, bool> switches{{"on", true}, {"off", false}};
     add_choice(
         command, "--quantize-inputs", options.quantize.inputs, switches,
@@ -90,7 +94,7 @@ class model_flags {
 
   [[nodiscard]] stagecraft::config config() const {
     if (!shape_.empty()) return stagecraft::config::from_text(shapes().at(shape_).dump(), shape_);
-    return stagecraft::config::from_file(folder(stagecraft::hub_files::config) / "config.json");
+    return stagecraft::read_model_config(folder(stagecraft::hub_files::config));
   }
 
   [[nodiscard]] stagecraft::language_model load() const {

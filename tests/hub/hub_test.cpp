@@ -175,6 +175,14 @@ TEST_F(hub, falls_back_on_the_older_formats) {
                                    "pytorch_model.bin.index.json", "1.bin"));
 }
 
+TEST_F(hub, fetches_gptqs_older_config_with_the_models) {
+  auto files = whole_model;
+  files["quantize_config.json"] = {"{}", "q1"};
+  server.push(second_commit, files);
+  EXPECT_THAT(names_in(download("owner/model", {.files = hub_files::config})),
+              UnorderedElementsAre("config.json", "quantize_config.json"));
+}
+
 TEST_F(hub, a_cached_branch_costs_one_request_and_a_cached_commit_none) {
   download("owner/model");
   server.take_log();

@@ -236,6 +236,17 @@ std::int64_t parameters_of(const model_outline& outline) {
   return total;
 }
 
+/// Each layer's seven linears are coded. Their scales and zeros take less than a bit for each value.
+void expect_quantized(const model_outline& outline, const weight_format& format) {
+  EXPECT_EQ(outline.quantized.size(), 7 * outline.settings["num_hidden_layers"].get<int>());
+  std::int64_t coded = 0;
+  for (const auto& [name, matrix] : outline.quantized) coded += std::int64_t{matrix.rows} * matrix.columns;
+  const std::int64_t least_bytes = (2 * (parameters_of(outline) - coded)) + (coded * format.bits / 8);
+  EXPECT_THAT(outline.info.formats, testing::Contains(format.name));
+  EXPECT_GT(outline.info.memory.weight_bytes, least_bytes);
+  EXPECT_LT(outline.info.memory.weight_bytes, least_bytes + (coded / 8));
+}
+
 TEST(Inspect, UnderstandsOrRefusesPublishedConfigs) {
   const std::filesystem::path folder = STAGECRAFT_SHARED_DIR "/data/configs";
   if (!std::filesystem::exists(folder)) GTEST_SKIP() << folder << " is not there";
@@ -262,14 +273,17 @@ TEST(Inspect, UnderstandsOrRefusesPublishedConfigs) {
       {"opt-1.3b", 1'315'758'080},
       {"phi-3-mini-128k-instruct", 3'821'079'552},
       {"qwen2.5-0.5b", 494'032'768},
+      {"qwen2.5-7b-instruct-awq", 7'615'616'512},
       {"qwen3-1.7b", 1'720'574'976},
       {"qwen3-30b-a3b", 30'532'122'624},
-      {"smollm-1.7b", 1'711'376'384}};
-  const std::map<std::string, std::string> refused{{"deepseek-r1", "deepseek_v3"},
-                                                   {"olmo-3-7b", "olmo3"},
-                                                   {"qwen2.5-7b-instruct-awq", "quantization_config"},
-                                                   {"qwen3-32b-fp8", "quantization_config"},
-                                                   {"wizard-vicuna-30b-gptq", "quantization_config"}};
+      {"qwen3-32b-fp8", 32'762'123'264},
+      {"smollm-1.7b", 1'711'376'384},
+      {"wizard-vicuna-30b-gptq", 32'528'943'616}};
+  const std::map<std::string, std::string> refused{{"deepseek-r1", "deepseek_v3"}, {"olmo-3-7b", "olmo3"}};
+  const std::map<std::string, const weight_format*> formats{
+      {"qwen2.5-7b-instruct-awq", format_of<int4_format>},
+      {"qwen3-32b-fp8", format_of<fp8_format>},
+      {"wizard-vicuna-30b-gptq", format_of<int4_format>}};
   for (const auto& entry : std::filesystem::directory_iterator(folder)) {
     const std::string name = entry.path().stem();
     SCOPED_TRACE(name);
@@ -279,6 +293,10 @@ TEST(Inspect, UnderstandsOrRefusesPublishedConfigs) {
     }
     const model_outline found = outline(name);
     EXPECT_EQ(parameters_of(found), parameters.at(name));
+    if (formats.contains(name)) {
+      expect_quantized(found, *formats.at(name));
+      continue;
+    }
     const int router_padding = name == "mixtral-8x7b" ? 32 * 8 * 4096 : 0;  // Eight rows are half a tile.
     EXPECT_NEAR(static_cast<double>(found.info.memory.weight_bytes) +
                     (static_cast<double>(found.on_host.weight_bytes) / 2),

@@ -13,6 +13,7 @@
 #include "stagecraft/api/family.hpp"
 #include "stagecraft/api/specialised.hpp"
 #include "stagecraft/checkpoint/memory_tensors.hpp"
+#include "stagecraft/checkpoint/planned_matrices.hpp"
 #include "stagecraft/dispatch/planner.hpp"
 #include "stagecraft/engine/host_model.hpp"
 #include "stagecraft/kernels/common/gpu_layout.hpp"
@@ -64,7 +65,13 @@ template <class Family, class Backend>
   target device = gpu_layout::describe(options.type.value_or(gpu_layout::type_for(stored)),
                                        gpu_layout::hopper_shared_bytes);
   device.fuse = options.fuse;
-  const lowered_model lowered(definition, device, memory_tensors(), options,
+  coded_matrices quantized;
+  if (const quantization settings(file); settings.method != quant_method::none) {
+    quantized = plan_matrices(settings, stored, model_survey(definition, device, options).memory.uses(),
+                              options.events);
+  }
+  const memory_tensors none;
+  const lowered_model lowered(definition, device, random_codes(none, quantized), options,
                               std::numeric_limits<std::size_t>::max());
   const plan& decode = lowered.plan_of({true, true});
   const plan& prefill = lowered.plan_of({false, false});
@@ -76,7 +83,8 @@ template <class Family, class Backend>
                        {},
                        lowered.has_twins() ? lowered.twin_memory().need() : memory_need{},
                        decode.keys,
-                       prefill.keys};
+                       prefill.keys,
+                       std::move(quantized)};
   for (const resources* memory : std::array{&lowered.memory(), &lowered.twin_memory()}) {
     for (const auto& [request, view] : memory->weights_to_load()) result.weights.push_back(request);
   }

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "stagecraft/checkpoint/coded_source.hpp"
 #include "stagecraft/checkpoint/config.hpp"
 #include "stagecraft/checkpoint/tensor_source.hpp"
 #include "stagecraft/dispatch/backend.hpp"
@@ -26,6 +28,7 @@ struct model_outline {
   memory_need on_host = {};  ///< Of the operations that run as their twins.
   std::vector<stored_key> decode_keys = {};
   std::vector<stored_key> prefill_keys = {};
+  std::map<std::string, detail::coded_matrix> quantized = {};  ///< The tensors that the config says are.
 };
 
 struct model_definition;

@@ -25,6 +25,7 @@ namespace detail {
 inline std::optional<std::string> gather_files(hub_files files, const std::filesystem::path& snapshot,
                                                const std::function<bool(const std::string&)>& obtain) {
   if (!obtain("config.json")) return "config.json";
+  if (files != hub_files::tokenizer) obtain("quantize_config.json");
   if (files == hub_files::config) return {};
 
   for (const char* file : {"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"})

@@ -17,7 +17,9 @@
 #include "stagecraft/api/generation_config.hpp"
 #include "stagecraft/api/language_model.hpp"
 #include "stagecraft/api/load_model.hpp"
+#include "stagecraft/checkpoint/model_config.hpp"
 #include "stagecraft/checkpoint/open_checkpoint.hpp"
+#include "stagecraft/checkpoint/planned_matrices.hpp"
 #include "stagecraft/checkpoint/random_weights.hpp"
 
 namespace stagecraft::detail {
@@ -36,7 +38,7 @@ inline std::vector<token_id> read_end_tokens(const std::filesystem::path& folder
 
 inline language_model load_folder(const std::vector<family_entry>& families,
                                   const std::filesystem::path& folder, const load_options& options) {
-  const config file = config::from_file(folder / "config.json");
+  const config file = read_model_config(folder);
   const family_entry family = find_family(file, families);
   std::vector<token_id> end_tokens = read_end_tokens(folder, file, options.events);
   if (options.adapter.empty() && is_present(folder / "adapter_config.json"))
@@ -75,7 +77,7 @@ language_model load_folder(const std::filesystem::path& folder, const load_optio
 /// The back end, limits and memory that `load_folder` would give now. It loads no weights.
 template <class Families = catalogue, class... Backends>
 model_info measure_folder(const std::filesystem::path& folder, const load_options& options = {}) {
-  const config file = config::from_file(folder / "config.json");
+  const config file = read_model_config(folder);
   const auto family =
       detail::find_family(file, entries_for<Backends...>(typename as_family_list<Families>::type{}));
   return detail::measure_model(family, file, *open_checkpoint(folder), options);
@@ -100,8 +102,9 @@ model_outline inspect(const config& file, const load_options& options = {}) {
 /// A model of a config's shape with random weights, for timing.
 template <class Families = catalogue, class... Backends>
 language_model load_random(const config& file, const load_options& options = {}) {
-  return load_weights<Families, Backends...>(file, random_weights(inspect<Families>(file, options).weights),
-                                             options);
+  const model_outline outline = inspect<Families>(file, options);
+  const random_weights values(outline.weights);
+  return load_weights<Families, Backends...>(file, detail::random_codes(values, outline.quantized), options);
 }
 
 }  // namespace STAGECRAFT_BUILD_NAMESPACE

@@ -10,6 +10,7 @@
 
 #include "stagecraft/api/catalogue.hpp"
 #include "stagecraft/checkpoint/lora.hpp"
+#include "stagecraft/checkpoint/quantized_checkpoint.hpp"
 #include "stagecraft/checkpoint/stacked_tensors.hpp"
 #include "stagecraft/checkpoint/unused_tensors.hpp"
 
@@ -20,11 +21,11 @@ inline std::size_t find_family(const config& file, const std::vector<std::string
   const auto found = std::ranges::find(known, file.get<std::string>("model_type"));
   if (found == known.end())
     file.reject("model_type", fmt::format("a family of this build: {}", fmt::join(known, ", ")));
-  for (const std::string_view key :
-       {"quantization_config", "attention_chunk_size", "per_layer_config", "transformers_weights"}) {
+  for (const std::string_view key : {"attention_chunk_size", "per_layer_config", "transformers_weights"}) {
     if (file.has(key)) file.reject(key, "none, as it is not implemented");
   }
   if (!file.get("is_causal", true)) file.reject("is_causal", "true");
+  static_cast<void>(quantization(file));
   return found - known.begin();
 }
 
@@ -51,11 +52,11 @@ inline backend_entry choose_backend(const family_entry& family, const load_optio
   return host;
 }
 
-/// A checkpoint with the options' extra weights and adapter.
+/// A checkpoint, read as its config says, with the options' extra weights and adapter.
 class full_source {
  public:
-  full_source(const tensor_source& checkpoint, const load_options& options)
-      : stacked_(checkpoint, options.extra_weights) {
+  full_source(const config& file, const tensor_source& checkpoint, const load_options& options)
+      : quantized_(checkpoint, file), stacked_(quantized_, options.extra_weights) {
     if (!options.adapter.empty()) merged_.emplace(stacked_, options.adapter);
   }
 
@@ -68,6 +69,7 @@ class full_source {
   }
 
  private:
+  quantized_checkpoint quantized_;
   stacked_tensors stacked_;
   std::optional<lora_merge> merged_;
 };
@@ -75,14 +77,14 @@ class full_source {
 [[gnu::cold]] inline model_info measure_model(const family_entry& family, const config& file,
                                               const tensor_source& checkpoint, const load_options& options) {
   return choose_backend(family, options)
-      .measure(file, full_source(checkpoint, options).get(), options, family.twin.define);
+      .measure(file, full_source(file, checkpoint, options).get(), options, family.twin.define);
 }
 
 /// Builds the model, and warns of the tensors that it did not read.
 [[gnu::cold]] inline std::unique_ptr<model> load_model(const family_entry& family, const config& file,
                                                        const tensor_source& checkpoint,
                                                        const load_options& options) {
-  const full_source source(checkpoint, options);
+  const full_source source(file, checkpoint, options);
   source.warn_of_unused_adapter(options.events);
   const watched_source watched(source.get());
   std::unique_ptr<model> runner =

@@ -58,8 +58,10 @@ class coding_chooser {
     std::optional<matrix_coding> all;
     for (const weight_part& part : request.parts) {
       const std::optional<matrix_coding> own = source_.coding(name_in_source(part));
-      if (!own || request.transposed || part.arrangement.unit_length ||
-          request.columns > weight_loader::widest_coded_row ||
+      if (!source_.is_quantized(name_in_source(part)))
+        return widen(part, "is not quantised, unlike those that it is stacked with");
+      if (!own) return widen(part, "has uneven groups or a merged adapter");
+      if (part.arrangement.unit_length || request.columns > weight_loader::widest_coded_row ||
           own->coding.group % weight_coding::group_multiple != 0)
         return widen(part, "is stored in a way that no kernel reads");
       if (!is_built(*own->coding.format))
@@ -97,18 +99,31 @@ class coding_chooser {
     require(!format->is_lossless(), "quantize: {} is no quantised format; see pack_weights", format->name);
     require(is_built(*format), "quantize: {} is not among this build's formats for {}", format->name,
             definition_.backend.name);
-    require(request.columns <= weight_loader::widest_coded_row,
-            "quantize: {} has rows of {} values; the limit is {}", request.parts.front().name,
-            request.columns, weight_loader::widest_coded_row);
+    require(request.columns <= widest_row(request), "quantize: {} has rows of {} values; the limit is {}",
+            request.parts.front().name, request.columns, widest_row(request));
     return matrix_coding{{.format = format,
                           .group = format->group,
                           .has_zeros = format->has_zeros,
                           .coarse_inputs = coarse_inputs(*format, !device_.on_gpu)}};
   }
 
+  /// Of a matrix that is coded at load. Parts of different types are read as fp32.
+  [[nodiscard]] int widest_row(const weight_request& request) const {
+    std::optional<element_type> shared;
+    for (const weight_part& part : request.parts) {
+      const std::string name = name_in_source(part);
+      if (!source_.contains(name)) continue;
+      const element_type type = part.arrangement.unit_length ? element_type::f32 : source_.info(name).type;
+      if (type == element_type::f32 || type != shared.value_or(type))
+        return weight_loader::widest_coded_f32_row;
+      shared = type;
+    }
+    return weight_loader::widest_coded_row;
+  }
+
   [[nodiscard]] bool packs(const weight_request& request) const {
     if (!device_.on_gpu || device_.type != element_type::bf16 || !is_built(*format_of<packed_format>) ||
-        request.columns > weight_loader::widest_coded_row)
+        request.columns > widest_row(request))
       return false;
     if (options_.pack_weights) return *options_.pack_weights;
     return std::int64_t{request.parts.front().rows} * request.columns >= device_.least_packed_values &&
