@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -16,7 +17,7 @@ inline constexpr std::string_view specialised_model = R"(#pragma once
 struct fixed_shape {{
   static constexpr int head_dim = {head_dim};
   static constexpr auto dtype = stagecraft::element_type::{dtype};
-  static constexpr stagecraft::shape_field fields[] = {{
+{formats}  static constexpr stagecraft::shape_field fields[] = {{
 {fields}  }};
 }};
 
@@ -29,16 +30,17 @@ inline constexpr std::string_view specialised_main = R"(#include <exception>
 
 #include "stagecraft/api/load.hpp"
 
-int main(int argc, char** argv) try {
-  stagecraft::require(argc == 3 || argc == 4, "usage: {} FOLDER PROMPT [MAX_TOKENS]", argv[0]);
-  auto llm = stagecraft::load_folder(argv[1]);
-  llm.generate(argv[2], {.max_tokens = argc == 4 ? std::stoi(argv[3]) : 64,
-                         .on_text = [](std::string_view text) { std::cout << text << std::flush; }});
+int main(int argc, char** argv) try {{
+  stagecraft::require(argc == 3 || argc == 4, "usage: {{}} FOLDER PROMPT [MAX_TOKENS]", argv[0]);
+  stagecraft::load_options options;
+{options}  auto llm = stagecraft::load_folder(argv[1], options);
+  llm.generate(argv[2], {{.max_tokens = argc == 4 ? std::stoi(argv[3]) : 64,
+                         .on_text = [](std::string_view text) {{ std::cout << text << std::flush; }}}});
   std::cout << '\n';
-} catch (const std::exception& problem) {
+}} catch (const std::exception& problem) {{
   std::cerr << problem.what() << '\n';
   return 1;
-}
+}}
 )";
 
 inline constexpr std::string_view specialised_project = R"(cmake_minimum_required(VERSION 3.22)
@@ -71,13 +73,33 @@ struct specialize_command {
         *app.add_subcommand("specialize", "Write a CMake project that builds one model's program");
     model.add_model_or_shape(command);
     command.add_option("--backend", backend)->check(CLI::IsMember({"cpu", "cuda"}))->capture_default_str();
+    model.add_quantize(command);
     command.add_option("--out", folder, "A new or empty folder")->required();
     command.callback([this] { run(); });
   }
 
+  /// Empty for plain weights, which a shape packs by default.
+  static std::string formats_line(const stagecraft::model_outline& outline) {
+    std::set<std::string_view> names(outline.info.formats.begin(), outline.info.formats.end());
+    for (const auto& [name, matrix] : outline.quantized) names.insert(matrix.coded.coding.format->name);
+    names.erase(stagecraft::packed_format::name);
+    if (names.empty()) return "";
+    return fmt::format("  using formats = stagecraft::format_list<stagecraft::{}_format>;\n",
+                       fmt::join(names, "_format, stagecraft::"));
+  }
+
+  [[nodiscard]] std::string option_lines() const {
+    const auto line = [](std::string_view field, const stagecraft::weight_format* format) -> std::string {
+      if (format == nullptr) return "";
+      return fmt::format("  options.quantize.{} = stagecraft::format_of<stagecraft::{}_format>;\n", field,
+                         format->name);
+    };
+    return line("weights", model.options.quantize.weights) + line("head", model.options.quantize.head);
+  }
+
   void run() const {
     using stagecraft::element_type;
-    const stagecraft::model_outline outline = stagecraft::inspect(model.config());
+    const stagecraft::model_outline outline = stagecraft::inspect(model.config(), model.options);
     std::string fields;
     for (const auto& field : outline.settings.items())
       fields +=
@@ -92,8 +114,8 @@ struct specialize_command {
                fmt::format(specialised_model, fmt::arg("family", outline.info.family),
                            fmt::arg("head_dim", outline.settings.at("head_dim").dump()),
                            fmt::arg("dtype", outline.stored_type == element_type::f32 ? "f32" : half),
-                           fmt::arg("fields", fields)));
-    write_file(folder / "main.cpp", specialised_main);
+                           fmt::arg("formats", formats_line(outline)), fmt::arg("fields", fields)));
+    write_file(folder / "main.cpp", fmt::format(specialised_main, fmt::arg("options", option_lines())));
     const auto prefix = std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path();
     write_file(folder / "CMakeLists.txt",
                fmt::format(specialised_project, fmt::arg("cuda_settings", on_gpu ? specialised_cuda : ""),

@@ -16,6 +16,7 @@
 #include "stagecraft/core/require.hpp"
 #include "support/files.hpp"
 #include "support/http_client.hpp"
+#include "support/quantized_fixtures.hpp"
 
 namespace cli_test {
 
@@ -130,6 +131,19 @@ TEST_F(Cli, SpecializeOverwritesNothing) {
   write_file(folder / "project/main.cpp", "mine");
   expect_failure("specialize --out project" + model, "project is in the way");
   EXPECT_EQ(read_file(folder / "project/main.cpp"), "mine");
+}
+
+TEST_F(Cli, SpecializeNamesOnlyTheFormatsInUse) {
+  const auto written = [&](const std::string& out, const std::string& flags) {
+    EXPECT_EQ(run("specialize --backend cuda --out " + out + flags).status, 0);
+    return read_file(folder / out / "model.hpp") + read_file(folder / out / "main.cpp");
+  };
+  EXPECT_THAT(written("plain", model), testing::Not(HasSubstr("format")));
+  EXPECT_THAT(written("stored", fmt::format(" --model '{}'", quantized_folder("gptq_ordered").string())),
+              HasSubstr("format_list<stagecraft::int4_format>"));
+  EXPECT_THAT(written("made", model + " --quantize int4"),
+              testing::AllOf(HasSubstr("format_list<stagecraft::int4_format, stagecraft::int8_format>"),
+                             HasSubstr("quantize.weights = stagecraft::format_of<stagecraft::int4_format>")));
 }
 
 TEST_F(Cli, AnAdapterChangesTheScore) {

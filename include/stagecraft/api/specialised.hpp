@@ -20,7 +20,8 @@ struct shape_field {
   std::string_view value;
 };
 
-/// One model's sizes as constants. `stagecraft specialize` writes such a struct.
+/// One model's sizes as constants. `stagecraft specialize` writes such a struct. For quantised weights, it
+/// also names a `format_list` as its `formats`.
 template <class Shape>
 concept model_shape = requires {
   { Shape::head_dim } -> std::convertible_to<int>;
@@ -43,20 +44,32 @@ void require_field(const config& file, const auto& understood, const shape_field
           found, built.value);
 }
 
-/// The GPU's kernels for one head size and one format.
-template <int HeadSize, element_type Type>
+template <element_type Type>
+using lossless_formats =
+    std::conditional_t<Type == element_type::bf16, format_list<packed_format>, format_list<>>;
+
+/// The GPU's kernels for one head size, one element type and some formats.
+template <int HeadSize, element_type Type, class Formats = lossless_formats<Type>>
 struct narrow_cuda : cuda {
+  using formats = Formats;
   using head_sizes = std::integer_sequence<int, HeadSize>;
   static constexpr bool has_bf16 = Type == element_type::bf16;
   static constexpr bool has_f16 = Type == element_type::f16;
 };
+
+template <class Shape>
+struct formats_for : std::type_identity<lossless_formats<gpu_layout::type_for(Shape::dtype)>> {};
+template <class Shape>
+  requires requires { typename Shape::formats; }
+struct formats_for<Shape> : std::type_identity<typename Shape::formats> {};
 
 template <class Family, class Backend>
 struct narrowed : std::type_identity<Backend> {};
 template <class Family>
   requires model_shape<typename Family::shape>
 struct narrowed<Family, cuda>
-    : std::type_identity<narrow_cuda<Family::shape::head_dim, gpu_layout::type_for(Family::shape::dtype)>> {};
+    : std::type_identity<narrow_cuda<Family::shape::head_dim, gpu_layout::type_for(Family::shape::dtype),
+                                     typename formats_for<typename Family::shape>::type>> {};
 
 }  // namespace detail
 
