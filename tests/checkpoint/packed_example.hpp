@@ -33,7 +33,8 @@ struct packed_example {
   [[nodiscard]] int groups() const { return (columns + group - 1) / group; }
   [[nodiscard]] unsigned code(int row, int column) const { return codes[(row * columns) + column]; }
   [[nodiscard]] float scale(int row, int index) const {
-    return 1.0F + (row / block_rows * 64) + (index / 4.0F);
+    const int block = row / block_rows;
+    return 1.0F + (block * 64) + (index / 4.0F);
   }
   [[nodiscard]] unsigned zero(int row, int index) const {
     return layout == packing::fp8 ? 0 : ((row / block_rows * 7) + (index * 11)) % (1 << bits);
