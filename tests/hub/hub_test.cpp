@@ -149,7 +149,7 @@ TEST_F(hub, fills_the_standard_cache) {
               UnorderedElementsAre(config_file.etag, weights_file.etag, "t1", "t2", "g1"));
   EXPECT_EQ(read_file(cache / "refs/main"), first_commit);
   EXPECT_THAT(names_in(cache / ".no_exist" / first_commit),
-              UnorderedElementsAre("chat_template.jinja", "special_tokens_map.json"));
+              UnorderedElementsAre("chat_template.jinja", "quantize_config.json", "special_tokens_map.json"));
 }
 
 TEST_F(hub, fetches_only_the_files_asked_for) {
