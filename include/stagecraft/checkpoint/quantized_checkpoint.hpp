@@ -61,7 +61,7 @@ class quantized_checkpoint final : public detail::coded_source {
     return false;
   }
 
-  /// The scheme that targets the module is only the first to be tried, so a load depends on no pattern.
+  /// Takes the first scheme that fits the tensors, starting with the one that targets the module.
   [[gnu::cold]] void add(const detail::quantization& settings, const std::string& module) {
     const std::string name = module + ".weight";
     if (matrices_.contains(name)) return;
