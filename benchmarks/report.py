@@ -9,13 +9,14 @@ import transformers
 from attention_rows import attention_rows
 from cpu_rows import cpu_rows
 from engine_rows import engine_rows
+from format_rows import format_rows
 from program import PROGRAM, stagecraft, streamed_elements
 from sampling_rows import sampling_rows
 from startup import measure_startup
 from zoo_rows import zoo_rows
 
 # Batch-1 decode, as a multiple of compiled PyTorch's speed.
-GPU_TARGETS = {"smollm2-135m": 1.5, "qwen3-0.6b": 1.35, "llama-3.2-1b": 1.12, "llama-3.1-8b": 1.03}
+GPU_TARGETS = {"smollm2-135m": 2, "qwen3-0.6b": 1.7, "llama-3.2-1b": 1.45, "llama-3.1-8b": 1.4}
 
 
 def row(name: str, ours_ms: float, peer_ms: float, limit_ms: float) -> str:
@@ -52,6 +53,7 @@ def gpu_rows(wanted: str) -> Iterator[str]:
         )
         yield f"{figures}  target {target}x; with the prompt's time too {whole:.2f}x"
     yield from engine_rows(wanted)
+    yield from format_rows(wanted)
     if wanted in "attention":
         yield from attention_rows(PROGRAM.parent)
     if wanted in "sampling":

@@ -40,6 +40,8 @@ struct bench_command {
         ->check(CLI::Range(1, 1000))
         ->capture_default_str();
     command.add_option("--temperature", temperature)->capture_default_str();
+    command.add_flag("--heavy-tails", model.heavy_tails,
+                     "Spread a shape's exponents as those of trained weights are");
     command.add_flag("--json", as_json, "Print JSON");
     command.add_option(
         "--profile", trace_file,

@@ -44,7 +44,8 @@ struct check_command {
                        .max_batch_tokens = 64,
                        .threads = model.options.threads,
                        .load_tokenizer = false,
-                       .adapter = model.options.adapter};
+                       .adapter = model.options.adapter,
+                       .quantize = model.options.quantize};
       return report(check_against_twin(*std::move(llm).take_model(), *model.load().take_model(), ids));
     }
     std::vector<stagecraft::tap> taps;

@@ -16,6 +16,7 @@ namespace cli {
 class model_flags {
  public:
   stagecraft::load_options options{.events = terminal_observer()};
+  bool heavy_tails = false;
 
   void add_model(CLI::App& command) { model_option(command)->required(); }
 
@@ -45,11 +46,13 @@ class model_flags {
         "The number format; by default the checkpoint's");
     add_quantize(command);
     const std::map<std::string, bool> switches{{"on", true}, {"off", false}};
-    add_choice(
-        command, "--quantize-inputs", options.quantize.inputs, switches,
-        "Whether the CPU multiplies integer weights by 8-bit inputs; by default it does with --quantize");
-    add_choice(command, "--pack-weights", options.pack_weights, switches,
-               "Whether the GPU packs bf16 weights, which loses nothing; by default where that is faster");
+    add_choice(command, "--quantize-inputs", options.quantize.inputs, switches,
+               "Whether products round their inputs to 8 bits too; by default the CPU's do with --quantize");
+    command.add_flag("--fp8-cache", options.quantize.fp8_cache, "Round keys and values to FP8; not on cpu");
+    by default it does with-- quantize ");
+        add_choice(
+            command, "--pack-weights", options.pack_weights, switches,
+            "Whether the GPU packs bf16 weights, which loses nothing; by default where that is faster");
     command.add_option("--max-context", options.max_context, "The most tokens of prompt and output together");
     command.add_option("--cache-tokens", options.cache_tokens, "The size of the KV cache");
     command
@@ -100,7 +103,8 @@ class model_flags {
   [[nodiscard]] stagecraft::language_model load() const {
     stagecraft::load_options all = options;
     all.engine.speculation = speculation_.options_beside(options);
-    return shape_.empty() ? stagecraft::load(model_, all) : stagecraft::load_random(config(), all);
+    return shape_.empty() ? stagecraft::load(model_, all)
+                          : stagecraft::load_random(config(), all, heavy_tails);
   }
 
  private:

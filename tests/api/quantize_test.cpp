@@ -99,7 +99,8 @@ TEST_P(Quantize, GivesTheLogitsOfRoundedWeights) {
 TEST_P(Quantize, BitsDependOnNeitherBatchNorChunks) {
   for (const weight_format* format : {format_of<fp8_format>, format_of<int4_format>}) {
     for (const bool inputs : {false, true}) {
-      options.quantize = {.weights = format, .inputs = inputs};
+      const bool fp8_cache = inputs && family == "llama" && options.backend != backend_choice::cpu;
+      options.quantize = {.weights = format, .inputs = inputs, .fp8_cache = fp8_cache};
       language_model llm = load_fixture(family, options);
       const std::vector<token_id> text(ids.begin(), ids.begin() + 60);
       const std::vector<float> alone = llm.logits(text);
@@ -137,6 +138,28 @@ TEST(QuantizeOptions, ChooseTheFormatsAndSaveMemory) {
   EXPECT_THAT([&] { with({format_of<guide::squares>}); },
               fails_with("squares is not among this build's formats"));
   EXPECT_THAT([&] { with({format_of<packed_format>}); }, fails_with("pack_weights"));
+}
+
+TEST(QuantizeOptions, AnFp8CacheHalvesTheGpusAndIsRefusedByTheCpu) {
+  const config file = config::from_file(fixture_folder("llama") / "config.json");
+  const auto cache_bytes = [&](bool fp8) {
+    return static_cast<double>(inspect(file, {.quantize = {.fp8_cache = fp8}}).info.memory.cache_bytes);
+  };
+  EXPECT_NEAR(cache_bytes(true) / cache_bytes(false), 0.5, 0.01);
+  EXPECT_THAT(
+      [] { load_fixture("llama", {.backend = backend_choice::cpu, .quantize = {.fp8_cache = true}}); },
+      fails_with("the cpu back end has no FP8 cache"));
+}
+
+TEST(QuantizeOptions, AnFp8CacheMovesTheGpusLogitsAsMuchAsItsTwins) {
+  if (!gpu_problem().empty()) GTEST_SKIP() << gpu_problem();
+  const std::vector<token_id> ids = expected_ints("llama", "token_ids");
+  const auto change = [&](load_options options) {
+    const std::vector<float> exact = load_fixture("llama", options).logits(ids);
+    options.quantize.fp8_cache = true;
+    return rms_difference(load_fixture("llama", options).logits(ids), exact);
+  };
+  EXPECT_NEAR(change(options_for("float16")) / change(options_for("native")), 1, 0.2);
 }
 
 TEST(PackedWeights, ChangeNoBitOfAnyFamily) {

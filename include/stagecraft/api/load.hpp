@@ -99,11 +99,11 @@ model_outline inspect(const config& file, const load_options& options = {}) {
   return detail::outline_among(typename as_family_list<Families>::type{}, file, options);
 }
 
-/// A model of a config's shape with random weights, for timing.
+/// A model of a config's shape with random weights, for timing. See `random_weights` for `heavy_tails`.
 template <class Families = catalogue, class... Backends>
-language_model load_random(const config& file, const load_options& options = {}) {
+language_model load_random(const config& file, const load_options& options = {}, bool heavy_tails = false) {
   const model_outline outline = inspect<Families>(file, options);
-  const random_weights values(outline.weights);
+  const random_weights values(outline.weights, heavy_tails);
   return load_weights<Families, Backends...>(file, detail::random_codes(values, outline.quantized), options);
 }
 

@@ -110,10 +110,11 @@ class plan_access {
     return add_pool(token_bytes * limits().page_tokens);
   }
 
-  /// The next layer of the KV cache.
-  kv_cache_view cache(const head_shape& shape) {
-    const std::size_t bytes = shape.kv_width() * size_of(device().type);
-    return {paged(bytes), paged(bytes), shape.kv_heads, shape.head_size, limits().page_tokens};
+  /// The next layer of the KV cache. Only the library's attention can take one that `may_be_fp8`.
+  kv_cache_view cache(const head_shape& shape, bool may_be_fp8 = false) {
+    const bool in_fp8 = may_be_fp8 && device().fp8_cache && !draft_->replaced;
+    const std::size_t bytes = shape.kv_width() * (in_fp8 && device().on_gpu ? 1 : size_of(device().type));
+    return {paged(bytes), paged(bytes), shape.kv_heads, shape.head_size, limits().page_tokens, in_fp8};
   }
 
   /// Says that a sequence planned to reach `length` gets other keys than a shorter one, so they share none.

@@ -24,6 +24,8 @@ struct target {
   std::size_t (*coded_bytes)(const weight_view&) = nullptr;
   /// From this size up, a tensor is read faster as `packed_format`.
   std::int64_t least_packed_values = std::numeric_limits<std::int64_t>::max();
+  bool fp8_cache =
+      false;  ///< Whether the back end can have one and, once the options are known, whether it does.
 };
 
 /// A kind of batch that gets a plan of its own.

@@ -46,9 +46,10 @@ struct quantize_options {
   const weight_format* weights =
       nullptr;  ///< Such as `format_of<int4_format>`. Without one, nothing is quantised.
   const weight_format* head = nullptr;  ///< By default the same, but `int8` in place of a narrower format.
-  /// Whether the CPU rounds the inputs of integer weights to 8 bits, to multiply them as integers. By default
-  /// it does so for matrices that are quantised at load.
+  /// Whether products round their inputs to 8 bits too, where the processor is faster so: the CPU for integer
+  /// weights, and Hopper for FP8. By default only the CPU does, for matrices that are quantised at load.
   std::optional<bool> inputs = {};
+  bool fp8_cache = false;  ///< Keys and values are rounded to FP8, and take half the memory. Not on `cpu`.
 
   [[nodiscard]] const weight_format* format_for(bool is_head) const {
     if (is_head && head != nullptr) return head;

@@ -35,15 +35,18 @@ class lowered_model {
   using overhead = std::function<std::size_t(const batch_limits&, std::size_t, std::size_t)>;
 
   /// Sizes everything to fit `available_bytes` and the options' limit, or throws. Allocates nothing.
-  [[gnu::cold]] lowered_model(const model_definition& definition, const target& device,
-                              const tensor_source& source, const load_options& options,
-                              std::size_t available_bytes, overhead other_bytes = {})
+  [[gnu::cold]] lowered_model(const model_definition& definition, target device, const tensor_source& source,
+                              const load_options& options, std::size_t available_bytes,
+                              overhead other_bytes = {})
       : lower_(definition.lower),
         other_bytes_(std::move(other_bytes)),
         taps_(options.taps),
         memory_(device, first_limits(definition, options)),
         twin_({}, memory_.limits()),
         rules_{definition.backend, options.ops, options.edits} {
+    require(device.fp8_cache || !options.quantize.fp8_cache, "the {} back end has no FP8 cache",
+            definition.backend.name);
+    device.fp8_cache = options.quantize.fp8_cache;
     const model_survey survey(definition, device, options);
     choose_kernels(survey, definition, options);
     const weight_codings codings =

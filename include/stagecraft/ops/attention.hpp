@@ -27,8 +27,8 @@ class attention : public tensor_op<"attention", role::attention, Out, In> {
   heads_call describe(auto& plan, const tensor& input) const {
     heads_call call{.input = input};
     detail::agree_on_heads("attention", call, shape_);
-    call.cache =
-        plan.cache({shape_.heads, shape_.kv_heads, round_up(shape_.head_size, plan.device().head_multiple)});
+    call.cache = plan.cache(
+        {shape_.heads, shape_.kv_heads, round_up(shape_.head_size, plan.device().head_multiple)}, true);
     return call;
   }
 

@@ -167,7 +167,8 @@ inline target describe(element_type type, int shared_bytes) {
           .few_tokens = few_tokens,
           .widest_fused_norm = (shared_bytes - fixed_bytes) / ((few_tokens + 2) * 2),
           .on_gpu = true,
-          .coded_bytes = &coded_bytes};
+          .coded_bytes = &coded_bytes,
+          .fp8_cache = true};
 }
 
 }  // namespace stagecraft::gpu_layout
