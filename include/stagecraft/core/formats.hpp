@@ -26,10 +26,16 @@ STAGECRAFT_HOST_DEVICE To same_bits(From value) {
   return result;
 }
 
+/// `condition ? a : b`, in a form that compilers vectorise.
+STAGECRAFT_HOST_DEVICE inline std::uint32_t either(bool condition, std::uint32_t a, std::uint32_t b) {
+  const std::uint32_t mask = condition ? ~0U : 0;
+  return (a & mask) | (b & ~mask);
+}
+
 /// Rounds to the nearest whole number from 0 to `most`, with ties to even. NaN gives 0.
 STAGECRAFT_HOST_DEVICE inline unsigned round_within(float value, float most) {
-  const float above = value > 0 ? value : 0;
-  return same_bits<std::uint32_t>((above < most ? above : most) + 0x1p23F) & 0xffffU;
+  const std::uint32_t rounded = same_bits<std::uint32_t>(value + 0x1p23F) & 0xffffU;
+  return either(value > 0, either(value < most, rounded, static_cast<unsigned>(most)), 0);
 }
 
 }  // namespace detail
@@ -77,11 +83,12 @@ struct fp8_format : format_defaults {
   }
 
   STAGECRAFT_HOST_DEVICE static unsigned nearest(float level) {
-    const unsigned sign = level < 0 ? 0x80U : 0;
-    const float size = level < 0 ? -level : level;
-    if (!(size >= 0x1p-6F)) return sign | detail::round_within(size * 0x1p9F, 8);
-    const auto word = detail::same_bits<std::uint32_t>(size < largest ? size : largest);
-    return sign | (((word + 0x7ffffU + ((word >> 20U) & 1U)) >> 20U) - (120U << 3U));
+    const std::uint32_t word = detail::same_bits<std::uint32_t>(level) & 0x7fffffffU;
+    const auto size = detail::same_bits<float>(word);
+    const unsigned normal = ((word + 0x7ffffU + ((word >> 20U) & 1U)) >> 20U) - (120U << 3U);
+    return detail::either(level < 0, 0x80U, 0) |
+           detail::either(size >= 0x1p-6F, detail::either(size < largest, normal, 0x7eU),
+                          detail::round_within(size * 0x1p9F, 8));
   }
 };
 
@@ -112,21 +119,52 @@ struct group_fit {
   }
 };
 
+namespace detail {
+
+/// The loops of `quantize_rows` take this many values at a time, so that they are vectorised.
+inline constexpr int quantized_together = 16;
+
+template <class Format>
+group_fit<Format> fit_to(const float* values, int count) {
+  constexpr int lanes = quantized_together;
+  std::array<float, lanes> low{};
+  std::array<float, lanes> high{};
+  const auto take = [&](int lane, float value) {
+    low[lane] = value < low[lane] ? value : low[lane];
+    high[lane] = value > high[lane] ? value : high[lane];
+  };
+  int i = 0;
+  for (; i + lanes <= count; i += lanes) {
+    for (int lane = 0; lane < lanes; ++lane) take(lane, values[i + lane]);
+  }
+  for (; i < count; ++i) take(0, values[i]);
+  return {*std::ranges::min_element(low), *std::ranges::max_element(high)};
+}
+
+template <class Format>
+void encode(group_fit<Format> fit, const float* values, int count, std::uint8_t* codes) {
+  int i = 0;
+  for (; i + quantized_together <= count; i += quantized_together) {
+    std::array<std::uint8_t, quantized_together> some;
+    for (int lane = 0; lane < quantized_together; ++lane) some[lane] = fit.code_of(values[i + lane]);
+    std::memcpy(codes + i, some.data(), some.size());
+  }
+  for (; i < count; ++i) codes[i] = fit.code_of(values[i]);
+}
+
+}  // namespace detail
+
 template <class Format>
 void quantize_rows(const float* values, const coded_rows& to) {
   std::uint8_t* codes = to.codes;
   for (int index = 0; index < to.rows * to.groups(); ++index) {
     const int count = std::min(to.group, to.columns - (index % to.groups() * to.group));
-    float low = 0;
-    float high = 0;
-    for (int i = 0; i < count; ++i) {
-      low = std::min(low, values[i]);
-      high = std::max(high, values[i]);
-    }
-    const group_fit<Format> fit(low, high);
+    const group_fit<Format> fit = detail::fit_to<Format>(values, count);
     to.scales[index] = fit.scale;
     to.zeros[index] = fit.zero;
-    for (int i = 0; i < count; ++i) *codes++ = fit.code_of(*values++);
+    detail::encode(fit, values, count, codes);
+    values += count;
+    codes += count;
   }
 }
 

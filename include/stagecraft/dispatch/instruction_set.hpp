@@ -17,7 +17,7 @@ namespace stagecraft {
 enum class instruction_set : std::uint8_t {
   portable,  ///< The compiler's own 128-bit vectors: NEON on Arm, SSE2 on x86.
   avx2,      ///< With FMA and F16C.
-  avx512,    ///< With BF16.
+  avx512,    ///< With BF16 and VNNI.
   amx,
 };
 
@@ -44,12 +44,13 @@ inline bool can_run(instruction_set set) {
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (cpuid(1)[2] & bit_F16C) != 0;
   if (set == instruction_set::avx512) {
     return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+           __builtin_cpu_supports("avx512vnni");
   }
-  constexpr unsigned tiles_with_bf16 = (1U << 24U) | (1U << 22U);
+  constexpr unsigned tiles = (1U << 24U) | (1U << 22U) | (1U << 25U);  // With BF16 and INT8.
   constexpr int request_permission = 0x1023;
   constexpr int tile_data = 18;
-  return can_run(instruction_set::avx512) && (cpuid(7)[3] & tiles_with_bf16) == tiles_with_bf16 &&
+  return can_run(instruction_set::avx512) && (cpuid(7)[3] & tiles) == tiles &&
          syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
 #else
   return false;

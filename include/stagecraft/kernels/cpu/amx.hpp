@@ -35,6 +35,16 @@ void load(const void* from, std::int64_t stride) {
   asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(Tile) : "memory");
 }
 
+template <int Tile>
+void store(void* to, std::int64_t stride) {
+  asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(to), "r"(stride), "i"(Tile) : "memory");
+}
+
+template <int Tile>
+void zero() {
+  asm volatile("tilezero %%tmm%c0" : : "i"(Tile));
+}
+
 /// For what is read once, and should leave the first-level cache to the weights.
 template <int Tile>
 void stream(const void* from) {
@@ -57,15 +67,12 @@ float* sums_of(const product& job) {
 template <int Tile>
 void begin_sums(const product& job) {
   if (job.resume) return load<Tile>(sums_of<Tile>(job), sizeof(float) * job.row_stride);
-  asm volatile("tilezero %%tmm%c0" : : "i"(Tile));
+  zero<Tile>();
 }
 
 template <int Tile>
 void store_sums(const product& job) {
-  asm volatile("tilestored %%tmm%c2, (%0,%1,1)"
-               :
-               : "r"(sums_of<Tile>(job)), "r"(sizeof(float) * job.row_stride), "i"(Tile)
-               : "memory");
+  store<Tile>(sums_of<Tile>(job), sizeof(float) * job.row_stride);
 }
 
 /// Tiles 0 to 3 hold sums, 4 and 5 the input, and 6 and 7 the halves of the panel.

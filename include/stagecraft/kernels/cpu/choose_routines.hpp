@@ -2,13 +2,26 @@
 
 #include "stagecraft/core/require.hpp"
 #include "stagecraft/dispatch/instruction_set.hpp"
-#include "stagecraft/kernels/cpu/amx.hpp"
+#include "stagecraft/kernels/cpu/amx_integers.hpp"
+#include "stagecraft/kernels/cpu/decode.hpp"
+#include "stagecraft/kernels/cpu/integer_product.hpp"
 #include "stagecraft/kernels/cpu/portable.hpp"
 #include "stagecraft/kernels/cpu/product.hpp"
 #include "stagecraft/kernels/cpu/row_routines.hpp"
 #include "stagecraft/kernels/cpu/x86.hpp"
 
 namespace stagecraft::cpu_kernels {
+
+template <class Isa, element_type Operand>
+void set_decoders(routines& all) {
+  using enum level_kind;
+  all.decode = {&Isa::template compiled<&decoder<Isa, byte, Operand>::decode>,
+                &Isa::template compiled<&decoder<Isa, nibble, Operand>::decode>,
+                &Isa::template compiled<&decoder<Isa, e4m3, Operand>::decode>,
+                &Isa::template compiled<&decoder<Isa, byte_table, Operand>::decode>,
+                &Isa::template compiled<&decoder<Isa, nibble_table, Operand>::decode>};
+  all.multiply_decoded = &multiply<Isa, Operand>;
+}
 
 template <class Isa>
 routines routines_of(element_type weights) {
@@ -20,6 +33,12 @@ routines routines_of(element_type weights) {
                .piece_columns = static_cast<int>(2048 / size_of(weights))};
   if (weights == element_type::bf16) all.multiply = &multiply<Isa, element_type::bf16>;
   if (weights == element_type::f16) all.multiply = &multiply<Isa, element_type::f16>;
+  set_decoders<Isa, element_type::f32>(all);
+  if (weights == element_type::bf16) set_decoders<Isa, operand_for<Isa>(element_type::bf16)>(all);
+  if constexpr (Isa::integer_rows > 0) {
+    all.integers = {&multiply_integers<Isa, 8>, &multiply_integers<Isa, 4>, Isa::integer_rows};
+    all.coarsen = &Isa::template compiled<&coarsen<Isa>>;
+  }
   all.widen = &Isa::template compiled<&rows::widen>;
   all.narrow = &Isa::template compiled<&rows::narrow>;
   all.round = &Isa::template compiled<&rows::round>;
@@ -34,7 +53,7 @@ routines routines_of(element_type weights) {
   return all;
 }
 
-/// Throws unless the processor can run `set`. AMX multiplies only bf16, and leaves the rest to AVX-512.
+/// Throws unless the processor can run `set`. AMX multiplies bf16 and integers, and leaves the rest to AVX-512.
 inline routines choose_routines(instruction_set set, element_type weights) {
   require(can_run(set), "this processor cannot run {}; the best that it has is {}", name_of(set),
           name_of(best_instruction_set()));
@@ -42,12 +61,15 @@ inline routines choose_routines(instruction_set set, element_type weights) {
   if (set == instruction_set::avx2) return routines_of<avx2>(weights);
   if (set != instruction_set::portable) {
     routines all = routines_of<avx512>(weights);
-    if (set == instruction_set::amx && weights == element_type::bf16) {
-      all.multiply = &amx::multiply;
+    if (set != instruction_set::amx) return all;
+    all.enter = &amx::configure;
+    all.leave = &amx::release;
+    all.integer_tiles = amx::integer_products_on();
+    if (weights == element_type::bf16) {
+      all.multiply = all.multiply_decoded = &amx::multiply;
+      all.decodes_and_multiplies = false;
       all.group_rows = amx::group_rows;
       all.piece_columns = 512;
-      all.enter = &amx::configure;
-      all.leave = &amx::release;
     }
     return all;
   }

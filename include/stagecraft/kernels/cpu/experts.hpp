@@ -100,9 +100,11 @@ class grouped_experts {
     const auto own_rows = [&](const tensor& values) {
       return tensor{routines::address(values, starts_[expert], 0), values.width, values.type};
     };
+    std::byte* const start = all.coding.format != nullptr
+                                 ? coded_matrix(all).at(first / panel_rows, 0)
+                                 : packed_matrix(all.data, all.columns, on_.math.weights).at(first, 0);
     return {.input = own_rows(input),
-            .weight = {packed_matrix(all.data, all.columns, on_.math.weights).at(first, 0),
-                       (paired ? 2 : 1) * output.width, all.columns, all.layout},
+            .weight = {start, (paired ? 2 : 1) * output.width, all.columns, all.layout, all.coding},
             .tail = {.paired = paired, .binary = {call_.function}},
             .output = own_rows(output)};
   }

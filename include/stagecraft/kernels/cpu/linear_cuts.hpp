@@ -15,6 +15,8 @@ struct linear_tuning {
   static constexpr int least_whole_rows = 128;  ///< If fewer fit in one slab, rows are cut into several.
   /// How far ahead weights that are used once are requested. Zen 4 reads 31 GB/s at 4096, and 21 at 8192.
   static constexpr int stream_bytes = 4096;
+  static constexpr int integer_piece_columns = 1024;
+  static constexpr int decoded_row_bytes = 1024;  ///< Of a piece that several groups of rows share.
 };
 
 /// How a linear is cut. A task is a block of input rows times a few panels. It takes their columns in slabs,
@@ -27,16 +29,21 @@ struct linear_cuts {
   int task_panels;
   int slab_columns;
   int piece_columns;
+  int group_rows;
+  coded_routine integers = nullptr;  ///< Null unless the inputs are rounded to 8 bits.
 
   linear_cuts(const linear_call<>& call, const step& on)
       : linear_cuts(call, on, on.batch.rows_of(call.input), on.threads()) {}
 
   /// For a linear that has only some of the step's rows and threads.
   linear_cuts(const linear_call<>& call, const step& on, int input_rows, int threads)
-      : rows(input_rows), panels(ceil_div(call.weight.rows, panel_rows)) {
+      : rows(input_rows), panels(ceil_div(call.weight.rows, panel_rows)), group_rows(on.math.group_rows) {
+    const bool coded = call.weight.coding.format != nullptr;
+    if (coded) choose_integers(call.weight, on.math);
+    const int multiple = coded ? span_columns : chunk_columns;
     const int columns = round_up(call.weight.columns, chunk_columns);
     const int slab_elements = std::clamp(on.shared.cache_bytes / 2, 512 << 10, 1 << 20) /
-                              static_cast<int>(size_of(on.math.operand));
+                              (integers != nullptr ? 1 : static_cast<int>(size_of(on.math.operand)));
     const int fitting = std::max(1, slab_elements / columns);
     const bool whole = call.norm.enabled || fitting >= std::min(rows, linear_tuning::least_whole_rows);
     // A thread reads the least when its share of the output is square. It waits longer for input that it
@@ -47,10 +54,10 @@ struct linear_cuts {
     unsigned count = ceil_div(rows, whole ? std::min(wanted, fitting) : wanted);
     // Then, with the usual numbers of threads, none has to pack two blocks.
     if (static_cast<int>(count) < threads) count = std::bit_ceil(count);
-    block_rows = round_up(ceil_div(rows, static_cast<int>(count)), on.math.group_rows);
-    slab_columns = whole ? columns : even_parts(columns, slab_elements / block_rows);
+    block_rows = round_up(ceil_div(rows, static_cast<int>(count)), group_rows);
+    slab_columns = whole ? columns : even_parts(columns, slab_elements / block_rows, multiple);
     piece_columns =
-        rows <= on.math.group_rows ? slab_columns : even_parts(slab_columns, on.math.piece_columns);
+        even_parts(slab_columns, widest_piece(coded, on.math), multiple);
     // Small tasks balance best, but to take another thread's may mean packing its input, and with several
     // slabs every task does.
     const int thread_panels = blocks() * panels / threads;
@@ -62,8 +69,27 @@ struct linear_cuts {
   [[nodiscard]] int block_tasks() const { return ceil_div(panels, task_panels); }
 
  private:
-  static int even_parts(int columns, int most) {
-    return round_up(ceil_div(columns, ceil_div(columns, most)), chunk_columns);
+  void choose_integers(const weight_view& weight, const routines& math) {
+    const weight_coding& coding = weight.coding;
+    if (!coding.coarse_inputs || !coding.format->is_integer || math.integers.group_rows == 0) return;
+    const bool tiled = math.integer_tiles.group_rows > 0 && rows > math.integers.group_rows &&
+                       coding.group % cache_line == 0 && round_up(weight.columns, chunk_columns) % cache_line == 0;
+    const integer_products& chosen = tiled ? math.integer_tiles : math.integers;
+    integers = coding.format->bits == 8 ? chosen.bytes : chosen.nibbles;
+    group_rows = chosen.group_rows;
+  }
+
+  [[nodiscard]] int widest_piece(bool coded, const routines& math) const {
+    const bool streams = rows <= group_rows;
+    if (!coded) return streams ? slab_columns : math.piece_columns;
+    if (integers != nullptr) return streams ? slab_columns : linear_tuning::integer_piece_columns;
+    if (rows == 1 && math.decodes_and_multiplies) return slab_columns;
+    // Memory idles while a decoded piece is multiplied, unless that is brief.
+    return streams ? span_columns : linear_tuning::decoded_row_bytes / static_cast<int>(size_of(math.operand));
+  }
+
+  static int even_parts(int columns, int most, int multiple) {
+    return round_up(ceil_div(columns, ceil_div(columns, most)), multiple);
   }
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 
@@ -23,6 +24,7 @@ struct portable {
   static constexpr int accumulators = 16;
 #endif
   static constexpr bool multiplies_pairs = false;
+  static constexpr int integer_rows = 0;  ///< `group_rows` for 8-bit inputs; 0 if they would gain nothing.
 
   /// `Routine`, compiled for this instruction set.
   template <auto Routine, class Result, class... Arguments>
@@ -78,6 +80,19 @@ struct portable {
     half = raw_floats(size) < 65520.0F ? half : raw_bits{} + 0x7c00U;
     half = raw_integers(size) > 0x7f800000 ? raw_bits{} + 0x7e00U : half;
     store_halves(half | ((bits >> 16) & 0x8000U), to);
+  }
+
+  /// A byte to each lane, as an integer.
+  static vector load_bytes(const std::byte* from) {
+    const auto lane = [&](int i) { return static_cast<std::uint32_t>(from[i]); };
+    return vector(raw_floats(raw_bits{lane(0), lane(1), lane(2), lane(3)}));
+  }
+
+  /// The entries that the lanes' low bits name.
+  template <int Bits>
+  static vector look_up(const float* table, const vector& indices) {
+    const raw_bits at = raw_bits(indices.lanes) & ((1U << Bits) - 1);
+    return vector(raw_floats{table[at[0]], table[at[1]], table[at[2]], table[at[3]]});
   }
 
  private:

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <cstddef>
-#include <cstring>
 
 #include "stagecraft/kernels/cpu/routines.hpp"
 #include "stagecraft/kernels/cpu/vector.hpp"
@@ -62,10 +61,7 @@ class register_tile {
   static constexpr std::size_t operand_bytes = size_of(operand_for<Isa>(Type));
   static constexpr bool in_pairs = operand_for<Isa>(Type) == element_type::bf16;
 
-  STAGECRAFT_INLINE register_tile() : register_tile(std::make_integer_sequence<int, Rows * vectors>()) {}
-  template <int... Indices>
-  STAGECRAFT_INLINE explicit register_tile(std::integer_sequence<int, Indices...> /*all*/)
-      : sums_{(void(Indices), vector())...} {}
+  STAGECRAFT_INLINE register_tile() = default;
 
   STAGECRAFT_INLINE void add_columns(const std::byte* input, const std::byte* weights) {
     add_column<0>(input, weights);
@@ -83,19 +79,14 @@ class register_tile {
   template <int Second>
   STAGECRAFT_INLINE void add_column(const std::byte* input, const std::byte* weights) {
     unrolled<Rows * vectors>([&](int i) STAGECRAFT_INLINE {
-      float value = 0;
-      std::memcpy(&value, input + (i / vectors * operand_bytes * chunk_columns), sizeof(value));
+      const vector value = repeat_word<Isa>(input + (i / vectors * operand_bytes * chunk_columns));
       const vector column =
           load_weights<Second>(weights + (i % vectors * size_of(Type) * together * Isa::lanes));
-      if constexpr (in_pairs) {
-        sums_[i] = Isa::fma_pairs(column, Isa::all(value), sums_[i]);
-      } else {
-        sums_[i] = Isa::fma(column, Isa::all(value), sums_[i]);
-      }
+      sums_[i] = add_product<operand_for<Isa>(Type)>(column, value, sums_[i]);
     });
   }
 
-  vector sums_[Rows * vectors];
+  registers<Isa, Rows * vectors> sums_;
 };
 
 template <class Isa, element_type Type>

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
+#include <cstdint>
 
 #include "stagecraft/core/tensor.hpp"
 #include "stagecraft/kernels/common/functors.hpp"
-#include "stagecraft/kernels/cpu/layout.hpp"
+#include "stagecraft/kernels/cpu/coded_layout.hpp"
 
 namespace stagecraft::cpu_kernels {
 
@@ -46,6 +48,30 @@ struct product {
   int ahead_lines = 0;               ///< and how many cache lines of it for each chunk.
 };
 
+/// How a code becomes its level.
+enum class level_kind : std::uint8_t { byte, nibble, e4m3, byte_table, nibble_table };
+
+/// What a product needs besides if its weights are coded. They start a span, and `product::ahead` advances as
+/// they are read.
+struct coded_piece {
+  const coded_matrix* matrix = nullptr;
+  const std::byte* header = nullptr;  ///< Of the group that the piece starts within,
+  int left = 0;                       ///< and the columns that remain of it; 0 if the piece starts a group.
+  int ahead_shift = 0;                ///< How many times to halve the pace of prefetching.
+  const float* levels = nullptr;      ///< For the kinds that have a table.
+  std::byte* decoded = nullptr;
+  coarse_rows input = {};  ///< For a product of integers.
+};
+
+using coded_routine = void (*)(const product&, const coded_piece&);
+
+/// Products of 8-bit inputs and integer codes, which add to `product::sums`. All give the same bits.
+struct integer_products {
+  coded_routine bytes = nullptr;
+  coded_routine nibbles = nullptr;
+  int group_rows = 0;
+};
+
 /// Of a run of scores, in base 2.
 struct softmax_part {
   float largest;
@@ -63,6 +89,14 @@ struct routines {
   /// A thread calls these around its products.
   void (*enter)() = [] {};
   void (*leave)() = [] {};
+
+  std::array<coded_routine, 5> decode = {};  ///< By `level_kind`. See `decoder`.
+  void (*multiply_decoded)(const product&) = nullptr;
+  bool decodes_and_multiplies = true;  ///< Whether `decode` sums a row as `multiply_decoded` does.
+  integer_products integers = {};      ///< Null if they would be no faster.
+  integer_products integer_tiles = {};  ///< For many rows, and runs of whole cache lines.
+  /// Rounds whole chunks to 8 bits, as the first row of `to`.
+  void (*coarsen)(const float* values, int count, const coarse_rows& to) = nullptr;
 
   /// Pads `to` with zeros.
   void (*widen)(const void* from, element_type type, int count, float* to) = nullptr;

@@ -4,15 +4,34 @@
 
 #include "stagecraft/kernels/common/calls.hpp"
 #include "stagecraft/kernels/cpu/step.hpp"
+#include "stagecraft/kernels/cpu/store_codes.hpp"
 
 namespace stagecraft {
 namespace cpu_kernels {
 
+inline int row_to_look_up(const embedding_call& call, const step& on, int token) {
+  return call.by_position ? on.batch.positions[token] : on.batch.id(token);
+}
+
+inline void look_up_coded(const embedding_call& call, const step& on) {
+  const coded_matrix table(call.table);
+  const coded_rows shape = call.table.coding.shape(1, call.table.columns);
+  on.parallel_rows(on.batch.tokens, shape.columns, [&](carver& memory) {
+    return [&, room = memory.take<std::byte>(shape.bytes()), values = memory.take(shape.columns)](int token) {
+      const coded_rows codes = shape.placed_at(room);
+      load_coded_row(table, row_to_look_up(call, on, token), codes, on.math);
+      decode_row(*call.table.coding.format, codes, 0, values);
+      on.math.store(values, call.output.width, call.output, token, 0);
+    };
+  });
+}
+
 inline void look_up(const embedding_call& call, const step& on) {
+  if (call.table.coding.format != nullptr) return look_up_coded(call, on);
   const packed_matrix table(call.table.data, call.table.columns, call.output.type);
   on.parallel_rows(on.batch.tokens, call.output.width, [&](carver& /*memory*/) {
     return [&](int token) {
-      table.get_row(call.by_position ? on.batch.positions[token] : on.batch.id(token), call.output.width,
+      table.get_row(row_to_look_up(call, on, token), call.output.width,
                     routines::address(call.output, token, 0));
     };
   });

@@ -7,6 +7,7 @@
 #include "stagecraft/dispatch/target.hpp"
 #include "stagecraft/kernels/cpu/choose_routines.hpp"
 #include "stagecraft/kernels/cpu/step.hpp"
+#include "stagecraft/kernels/cpu/store_codes.hpp"
 #include "stagecraft/kernels/cpu/store_weights.hpp"
 
 namespace stagecraft::cpu_kernels {
@@ -22,7 +23,8 @@ class runtime {
             .fuse = fuse,
             // Every thread repeats a fused norm, which for more tokens costs more than a kernel of its own.
             .few_tokens = 8,
-            .widest_fused_norm = std::numeric_limits<int>::max()};
+            .widest_fused_norm = std::numeric_limits<int>::max(),
+            .coded_bytes = &coded_matrix::bytes};
   }
 
   /// What is reserved on the heap. Only unusually large steps need more.
@@ -33,6 +35,7 @@ class runtime {
 
   /// Several threads may store at once.
   void store(const weight_piece& piece, const std::byte* bytes) const { store_piece(piece, bytes, math_); }
+  void store(const weight_band& band, const coded_rows& codes) const { store_band(band, codes, math_); }
 
   step begin(const batch_view& batch) {
     shared_.angles.forget();

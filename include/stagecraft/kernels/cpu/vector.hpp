@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 #include <utility>
 
@@ -13,7 +14,7 @@
 // An instruction set, `Isa`, is a struct like `portable`.
 namespace stagecraft::cpu_kernels {
 
-/// One register of floats.
+/// One register of floats, or of other 32-bit words.
 template <class Isa>
 struct floats {
   using raw = typename Isa::raw_floats;
@@ -42,6 +43,10 @@ struct floats {
   STAGECRAFT_INLINE floats first_of_pairs() const { return floats(raw(raw_bits(lanes) << 16)); }
   STAGECRAFT_INLINE floats second_of_pairs() const { return floats(raw(raw_bits(lanes) & 0xffff0000U)); }
 
+  /// Of each byte.
+  STAGECRAFT_INLINE floats low_nibbles() const { return floats(raw(raw_bits(lanes) & 0x0f0f0f0fU)); }
+  STAGECRAFT_INLINE floats high_nibbles() const { return floats(raw((raw_bits(lanes) >> 4) & 0x0f0f0f0fU)); }
+
   /// To nearest, and ties to even.
   STAGECRAFT_INLINE floats rounded_to_bf16() const {
     const auto bits = raw_bits(lanes);
@@ -54,6 +59,42 @@ struct floats {
     raw lanes;
   };
 };
+
+/// Vectors that start as zeros. No loop makes them, so they can stay in registers.
+template <class Isa, int Count>
+class registers {
+ public:
+  STAGECRAFT_INLINE registers() : registers(std::make_integer_sequence<int, Count>()) {}
+
+  STAGECRAFT_INLINE floats<Isa>& operator[](int index) { return all_[index]; }
+  STAGECRAFT_INLINE const floats<Isa>& operator[](int index) const { return all_[index]; }
+
+ private:
+  template <int... Indices>
+  STAGECRAFT_INLINE explicit registers(std::integer_sequence<int, Indices...> /*all*/)
+      : all_{(void(Indices), floats<Isa>())...} {}
+
+  floats<Isa> all_[Count];
+};
+
+/// Four bytes, in every lane.
+template <class Isa>
+STAGECRAFT_INLINE inline floats<Isa> repeat_word(const void* from) {
+  float word = 0;
+  std::memcpy(&word, from, sizeof(word));
+  return Isa::all(word);
+}
+
+/// One step of a product, whose lanes each hold a word of `Operand`s.
+template <element_type Operand, class Isa>
+STAGECRAFT_INLINE inline floats<Isa> add_product(const floats<Isa>& weights, const floats<Isa>& inputs,
+                                                 const floats<Isa>& sums) {
+  if constexpr (Operand == element_type::bf16) {
+    return Isa::fma_pairs(weights, inputs, sums);
+  } else {
+    return Isa::fma(weights, inputs, sums);
+  }
+}
 
 template <class Isa>
 STAGECRAFT_INLINE inline floats<Isa> load_as(element_type type, const void* from) {
