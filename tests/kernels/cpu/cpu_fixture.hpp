@@ -64,15 +64,20 @@ class CpuKernels : public testing::TestWithParam<std::tuple<instruction_set, ele
   }
   [[nodiscard]] typed_values unset(std::size_t count) const { return {type, std::vector<float>(count, NAN)}; }
 
-  /// The largest relative error of one rounding to the type or, for fp32, what its sums leave.
-  [[nodiscard]] double rounding() const {
-    if (type == element_type::f32) return 0x1p-19;
-    return type == element_type::bf16 ? 0x1p-8 : 0x1p-11;
+  /// The largest relative error of one rounding to a type or, for fp32, what its sums leave.
+  static double rounding_of(element_type stored) {
+    if (stored == element_type::f32) return 0x1p-19;
+    return stored == element_type::bf16 ? 0x1p-8 : 0x1p-11;
   }
+  [[nodiscard]] double rounding() const { return rounding_of(type); }
 
   /// The root-mean-square error must be within `roundings` of the values' own.
   void expect_close(const std::vector<float>& got, const std::vector<float>& expected,
                     double roundings) const {
+    expect_within(got, expected, roundings * rounding());
+  }
+
+  static void expect_within(const std::vector<float>& got, const std::vector<float>& expected, double share) {
     ASSERT_EQ(got.size(), expected.size());
     double error = 0;
     double size = 0;
@@ -80,7 +85,7 @@ class CpuKernels : public testing::TestWithParam<std::tuple<instruction_set, ele
       error += std::pow(got[i] - expected[i], 2);
       size += std::pow(expected[i], 2);
     }
-    EXPECT_LE(std::sqrt(error), roundings * rounding() * std::sqrt(size));
+    EXPECT_LE(std::sqrt(error), share * std::sqrt(size));
   }
 
   instruction_set set = std::get<0>(GetParam());

@@ -31,7 +31,7 @@ class decoder {
         unrolled<word_columns / together>([&](int step) STAGECRAFT_INLINE {
           registers<Isa, run::vectors> weights;
           unrolled<run::vectors>([&](int v) STAGECRAFT_INLINE { weights[v] = operand(part, words, v, step, levels); });
-          if (decoded != nullptr) {
+          if (decoded != nullptr) [[unlikely]] {  // Or g++ keeps the sums in memory.
             std::byte* const to = decoded + output + (step * panel_word_bytes);
             unrolled<run::vectors>([&](int v) STAGECRAFT_INLINE { weights[v].store(to + (v * sizeof(vector))); });
           } else {
