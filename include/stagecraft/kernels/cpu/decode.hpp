@@ -28,7 +28,7 @@ class decoder {
         const unsigned within = column % chunk_columns;
         const std::size_t input = (((column - within) * Isa::group_rows) + within) * size_of(Operand);
         const std::size_t output = (std::size_t{column} * panel_rows * size_of(Operand)) + (part.row * word_bytes);
-        unrolled<word_columns / together>([&](int step) STAGECRAFT_INLINE {
+        each_step([&](int step) STAGECRAFT_INLINE {
           registers<Isa, run::vectors> weights;
           unrolled<run::vectors>([&](int v) STAGECRAFT_INLINE { weights[v] = operand(part, words, v, step, levels); });
           if (decoded != nullptr) [[unlikely]] {  // Or g++ keeps the sums in memory.
@@ -54,6 +54,16 @@ class decoder {
   static constexpr int bits = Kind == level_kind::nibble || Kind == level_kind::nibble_table ? 4 : 8;
   static constexpr int word_columns = 32 / bits;
   static constexpr int together = columns_together(Operand);
+  /// With fewer registers, unrolling costs more than it gains.
+  static constexpr bool unrolls = Isa::lanes == 16 && Kind != level_kind::byte_table;
+
+  STAGECRAFT_INLINE static void each_step(const auto& body) {
+    if constexpr (unrolls) {
+      unrolled<word_columns / together>(body);
+    } else {
+      for (int step = 0; step < word_columns / together; ++step) body(step);
+    }
+  }
 
   STAGECRAFT_INLINE static vector operand(const run& part, const std::byte* words, int v, int step,
                                           const float* levels) {
@@ -71,11 +81,11 @@ class decoder {
   /// Of one of a word's columns, less the zero.
   STAGECRAFT_INLINE static vector level(const vector& word, int column, const vector& zeros,
                                         [[maybe_unused]] const float* levels) {
-    const int place = (column % 4 * 8) + (column / 4 * 4);
+    const int place = ((column & 3) * 8) + (column & 4);
     const auto all = raw_bits(word.lanes);
     if constexpr (Kind == level_kind::byte || Kind == level_kind::nibble) {
       // Under the right exponent, a code is its own value where it lies.
-      const int low = place % 16;
+      const int low = unrolls ? place % 16 : 0;
       const std::uint32_t exponent = (150U - low) << 23U;
       return vector(raw(((all >> (place - low)) & (((1U << bits) - 1) << low)) | exponent) -
                     raw((raw_bits(zeros.lanes) << low) | exponent));
