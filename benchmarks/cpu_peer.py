@@ -1,14 +1,16 @@
-"""ik_llama.cpp, timed through its own benchmark programs on random bf16 weights."""
+"""ik_llama.cpp, timed through its own benchmark programs on random weights."""
 
+import json
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 # The fastest settings found: weights repacked at load, and a cache in bf16.
-TUNED = ["-rtr", "-ctk", "bf16", "-ctv", "bf16"]
+CACHE = ["-ctk", "bf16", "-ctv", "bf16"]
+TUNED = ["-rtr", *CACHE]
 
 
 def tensor_shapes(family: str, config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
@@ -87,6 +89,21 @@ class Peer:
         ).stdout
         rows = [line.split("|") for line in text.splitlines() if line.startswith("|")][2:]
         return max(float(row[6]) for row in rows), max(float(row[8]) for row in rows)
+
+    def quantized(self, kind: str) -> "Peer":
+        """With its own choice for the head: beside Q4_0, that is Q6_K if the rows are multiples of 256."""
+        model = self.model.with_stem("quantized")
+        command = [str(self.programs / "llama-quantize"), str(self.model), str(model), kind, str(self.threads)]
+        subprocess.run(command, check=True, capture_output=True)
+        return replace(self, model=model)
+
+    def rates_of_one(self, prefill: int, prompt: int, new: int) -> tuple[float, float]:
+        """One run of `prefill` tokens, and one that decodes `new` after `prompt`, in tokens a second."""
+        command = [str(self.programs / "llama-bench"), "-m", str(self.model), "-t", str(self.threads), *CACHE]
+        command += ["-rtr", "1", "-p", str(prefill), "-n", "0", "-gp", f"{prompt},{new}", "-r", "1", "-o", "json"]
+        text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        first, second = json.loads(text[text.index("[\n") :])
+        return float(first["avg_ts"]), float(second["avg_ts"])
 
     def one_token_command(self, *, repack: bool) -> list[str]:
         command = [str(self.programs / "llama-bench"), "-m", str(self.model), "-t", str(self.threads)]

@@ -1,4 +1,4 @@
-"""The cpu back end beside ik_llama.cpp and transformers, with equal threads and bf16 weights."""
+"""The cpu back end beside ik_llama.cpp and transformers, with equal threads."""
 
 import os
 import re
@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -40,30 +40,50 @@ WORKS = [
 
 
 @dataclass(frozen=True)
+class Quantised:
+    """Our formats and the peer's. Bytes are for one weight, with its share of scales and zeros."""
+
+    name: str
+    head: str
+    peer: str
+    weight_bytes: float
+    head_bytes: float
+
+
+INT8_BYTES, INT4_BYTES = 1 + 2 / 128, 0.5 + 3 / 64
+QUANTISED = [
+    Quantised("int8", "int8", "Q8_0", INT8_BYTES, INT8_BYTES),
+    Quantised("int4", "int8", "Q4_0", INT4_BYTES, INT8_BYTES),
+]
+
+
+@dataclass(frozen=True)
 class Machine:
     threads: int
     bytes_per_second: float
     flops: float
 
-    def limit(self, work: Work, outline: dict[str, Any]) -> float:
+    def limit(self, work: Work, outline: dict[str, Any], formats: Quantised | None = None) -> float:
         """Tokens a second, if a step cost only its products or only its reads, whichever take longer."""
         config, weights = outline["config"], streamed_elements(outline)
         cached = 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"]
         group = config["num_attention_heads"] // config["num_key_value_heads"]
+        head = config["vocab_size"] * config["hidden_size"]
+        layers = weights - head
         if work is PREFILL:
-            layers = weights - config["vocab_size"] * config["hidden_size"]
             return float(self.flops / (2 * layers + cached * group * work.prompt))
         keys = work.sequences * cached * (work.prompt + work.new / 2)
-        reads = 2 * (weights + keys) / self.bytes_per_second
+        stored = layers * formats.weight_bytes + head * formats.head_bytes if formats else 2 * weights
+        reads = (stored + 2 * keys) / self.bytes_per_second
         products = 2 * (work.sequences * weights + keys * group) / self.flops
         return float(work.sequences / max(reads, products))
 
 
-def our_rate(work: Work, shape: str, threads: int) -> float:
+def our_rate(work: Work, shape: str, threads: int, *options: str) -> float:
     sizes = {"batch": work.sequences, "prompt-tokens": work.prompt, "max-tokens": work.new, "runs": work.runs}
     flags = [f"--{name}={value}" for name, value in sizes.items()]
-    report = stagecraft("bench", shape, "--backend=cpu", f"--threads={threads}", *flags)
-    return float(report["prefill_tokens_per_s" if work is PREFILL else "decode_tokens_per_s"])
+    report = stagecraft("bench", shape, "--backend=cpu", f"--threads={threads}", *flags, *options)
+    return float(report["prefill_tokens_per_s" if work.name == PREFILL.name else "decode_tokens_per_s"])
 
 
 def beside(ours: float, theirs: float) -> str:
@@ -112,12 +132,39 @@ def startup_rows(
     yield f"{'memory ' + shape:<26} ours {peak / 2**20:.0f} MiB  target {allowed / 2**20:.0f}"
 
 
+def quantised_rows(
+    formats: Quantised, shape: str, outline: dict[str, Any], peer: Peer | None, machine: Machine
+) -> Iterator[str]:
+    """The best of three rounds, in turns with the peer."""
+    flags = [f"--quantize={formats.name}", f"--quantize-head={formats.head}"]
+    rival = peer.quantized(formats.peer) if peer is not None else None
+    works, ours, theirs = (PREFILL, DECODE), [], []
+    for _ in range(3):
+        ours.append([our_rate(replace(work, runs=1), shape, machine.threads, *flags) for work in works])
+        if rival is not None:
+            theirs.append(rival.rates_of_one(PREFILL.prompt, DECODE.prompt, DECODE.new))
+    for index, work in enumerate(works):
+        best = max(rates[index] for rates in ours)
+        line = f"{f'{formats.name}-{work.name} {shape}':<26} ours {best:8.1f}"
+        if theirs:
+            line += beside(best, max(rates[index] for rates in theirs))
+        if work is DECODE:
+            limit = machine.limit(work, outline, formats)
+            line += f"  limit {limit:8.1f}  {best / limit:4.0%}"
+        yield f"{line}  target {1.5 if work is PREFILL else 1.1}x of {formats.peer}"
+
+
 def shape_rows(shape: str, wanted: str, machine: Machine, folder: Path) -> Iterator[str]:
     outline = stagecraft("inspect", shape)
     works = [work for work in WORKS if re.search(wanted, f"{work.name} {shape}")]
     starts = re.search(wanted, f"startup memory {shape}")
+    quantised = [
+        each
+        for each in QUANTISED
+        if any(re.search(wanted, f"{each.name}-{work.name} {shape}") for work in (PREFILL, DECODE))
+    ]
     peer = None
-    if (programs := os.environ.get("IK_LLAMA_BIN")) and (works or starts):
+    if (programs := os.environ.get("IK_LLAMA_BIN")) and (works or starts or quantised):
         peer = Peer(Path(programs).resolve(), folder / "model.gguf", machine.threads)
         write_gguf(peer.model, outline)
     for work in works:
@@ -127,6 +174,8 @@ def shape_rows(shape: str, wanted: str, machine: Machine, folder: Path) -> Itera
             theirs = peer.rates(work.sequences, work.prompt, work.new, work.runs)[0 if work is PREFILL else 1]
             line += beside(ours, theirs)
         yield f"{line}  limit {limit:8.1f}  {ours / limit:4.0%}  target {work.target}"
+    for formats in quantised:
+        yield from quantised_rows(formats, shape, outline, peer, machine)
     if re.search(wanted, name := f"transformers {shape}"):
         model, ours, theirs = torch_peers.random_model(outline, "cpu"), 0.0, 0.0
         for _ in range(3):
