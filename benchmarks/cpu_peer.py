@@ -93,14 +93,33 @@ class Peer:
     def quantized(self, kind: str) -> "Peer":
         """With its own choice for the head: beside Q4_0, that is Q6_K if the rows are multiples of 256."""
         model = self.model.with_stem("quantized")
-        command = [str(self.programs / "llama-quantize"), str(self.model), str(model), kind, str(self.threads)]
+        command = [
+            str(self.programs / "llama-quantize"),
+            str(self.model),
+            str(model),
+            kind,
+            str(self.threads),
+        ]
         subprocess.run(command, check=True, capture_output=True)
         return replace(self, model=model)
 
     def rates_of_one(self, prefill: int, prompt: int, new: int) -> tuple[float, float]:
         """One run of `prefill` tokens, and one that decodes `new` after `prompt`, in tokens a second."""
         command = [str(self.programs / "llama-bench"), "-m", str(self.model), "-t", str(self.threads), *CACHE]
-        command += ["-rtr", "1", "-p", str(prefill), "-n", "0", "-gp", f"{prompt},{new}", "-r", "1", "-o", "json"]
+        command += [
+            "-rtr",
+            "1",
+            "-p",
+            str(prefill),
+            "-n",
+            "0",
+            "-gp",
+            f"{prompt},{new}",
+            "-r",
+            "1",
+            "-o",
+            "json",
+        ]
         text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
         first, second = json.loads(text[text.index("[\n") :])
         return float(first["avg_ts"]), float(second["avg_ts"])

@@ -24,8 +24,9 @@ struct cubic_format : format_defaults {
   static unsigned nearest(float level) { return std::lround((std::cbrt(level) + 1) * middle); }
 };
 
-inline constexpr std::array tested_formats{format_of<int8_format>, format_of<int4_format>, format_of<fp8_format>,
-                                           format_of<cubic_format<4>>, format_of<cubic_format<8>>};
+inline constexpr std::array tested_formats{format_of<int8_format>, format_of<int4_format>,
+                                           format_of<fp8_format>, format_of<cubic_format<4>>,
+                                           format_of<cubic_format<8>>};
 
 /// A weight of random codes, in memory of exactly its size, beside the values that they stand for.
 class random_coded_weight {
@@ -36,10 +37,12 @@ class random_coded_weight {
     values.resize(view.rows * view.columns);
     weight_band band{view};
     for (const int end = view.rows / band.halves(); band.first_row < end; band.first_row += band.count) {
-      band.count = std::min<int>(end - band.first_row, (1 + (random() % 2)) * weight_band::row_multiple / band.halves());
+      band.count = std::min<int>(end - band.first_row,
+                                 (1 + (random() % 2)) * weight_band::row_multiple / band.halves());
       std::vector<float> room(ceil_div(band.codes().bytes(), sizeof(float)));
       const coded_rows codes = band.codes().placed_at(room.data());
-      for (int own = 0; own < codes.rows; ++own) fill(codes.part(own, 1), &values[band.row_of(own) * view.columns], random);
+      for (int own = 0; own < codes.rows; ++own)
+        fill(codes.part(own, 1), &values[band.row_of(own) * view.columns], random);
       host.store(band, codes);
     }
   }
@@ -57,7 +60,8 @@ class random_coded_weight {
     const unsigned codes = 1U << format.bits;
     std::vector<float> scales(row.groups());
     for (float& scale : scales)
-      scale = std::uniform_real_distribution<float>(1, 4)(random) / format.level(codes - 1) / std::sqrt(1.0F * row.columns);
+      scale = std::uniform_real_distribution<float>(1, 4)(random) / format.level(codes - 1) /
+              std::sqrt(1.0F * row.columns);
     std::ranges::copy(typed_values(coding.scale_type, scales).floats(), row.scales);
     for (int group = 0; group < row.groups(); ++group)
       row.zeros[group] = coding.has_zeros ? random() % codes : (format.is_integer ? codes / 2 : 0);
@@ -80,8 +84,8 @@ inline weight_coding random_coding(const weight_format* format, std::mt19937& ra
 
 inline std::string describe(const weight_view& weight) {
   const weight_coding& coding = weight.coding;
-  return fmt::format("{} x {} {}, groups of {}, {} scales, zeros {}", weight.rows, weight.columns, coding.format->name,
-                     coding.group, name_of(coding.scale_type), coding.has_zeros);
+  return fmt::format("{} x {} {}, groups of {}, {} scales, zeros {}", weight.rows, weight.columns,
+                     coding.format->name, coding.group, name_of(coding.scale_type), coding.has_zeros);
 }
 
 }  // namespace stagecraft::test

@@ -32,7 +32,8 @@ std::vector<float> multiply_plainly(const std::vector<float>& input, const rando
   std::vector<float> sums(input.size() / width * rows);
   for (std::size_t i = 0; i < sums.size(); ++i) {
     double sum = 0;
-    for (int k = 0; k < width; ++k) sum += double{input[(i / rows * width) + k]} * weight.values[(i % rows * width) + k];
+    for (int k = 0; k < width; ++k)
+      sum += double{input[(i / rows * width) + k]} * weight.values[(i % rows * width) + k];
     sums[i] = static_cast<float>(sum);
   }
   return sums;
@@ -46,14 +47,15 @@ std::vector<float> round_to_bytes(std::vector<float> values, int width, int run)
       const float largest = std::max(std::ranges::max(own), -std::ranges::min(own));
       // Which way a near tie goes depends on this factor's being a float.
       const float steps = 127 / largest;
-      for (float& value : own) value = static_cast<float>(std::nearbyint(double{value} * steps) * largest / 127);
+      for (float& value : own)
+        value = static_cast<float>(std::nearbyint(double{value} * steps) * largest / 127);
     }
   }
   return values;
 }
 
-/// Each side rounds about six values in a row, as in the plain linear's test. An 8-bit input is off by at most
-/// half a step, which is a 127th of about three deviations: 0.7% on average, and a gate doubles that.
+/// Each side rounds about six values in a row, as in the plain linear's test. An 8-bit input is off by at
+/// most half a step, which is a 127th of about three deviations: 0.7% on average, and a gate doubles that.
 double allowed_beside_plain(const weight_coding& coding, double rounding) {
   return (3 * rounding) + (coding.coarse_inputs ? 0.02 : 0);
 }
@@ -66,7 +68,8 @@ struct plain_weight {
   plain_weight(const cpu_kernels::runtime& host, const random_coded_weight& coded)
       : memory(sizeof(float) * round_up(coded.view.rows, 32) * round_up(coded.view.columns, 32)),
         view{memory.data(), coded.view.rows, coded.view.columns, coded.view.layout} {
-    host.store({view, 0, 0, view.rows, view.columns}, reinterpret_cast<const std::byte*>(coded.values.data()));
+    host.store({view, 0, 0, view.rows, view.columns},
+               reinterpret_cast<const std::byte*>(coded.values.data()));
   }
 };
 
@@ -104,7 +107,8 @@ TEST_P(CpuKernels, ACodedProductMatchesAPlainOneAndItselfInAnyBatch) {
 
     const std::vector<float> given = input.floats();
     std::vector<float> met(given.size());
-    for (int i = 0; i < tokens * width; ++i) met[i] = given[(i / width * width) + static_cast<int>(order[i % width])];
+    for (int i = 0; i < tokens * width; ++i)
+      met[i] = given[(i / width * width) + static_cast<int>(order[i % width])];
     if (kind >= 5 && set != instruction_set::portable) {
       met = round_to_bytes(met, width, std::gcd(coding.group, 128));
     } else if (type == element_type::bf16 && set >= instruction_set::avx512) {
@@ -126,8 +130,10 @@ TEST_P(CpuKernels, ACodedLinearHasTheNormAndEpilogueOfAPlainOne) {
     const bool paired = trial % 2 == 0;
     weight_coding coding = random_coding(tested_formats.at(trial % 7 % 5), random);
     coding.coarse_inputs = trial % 7 >= 5;
-    const random_coded_weight weight(
-        host, {nullptr, paired ? 2 * outputs : outputs, width, paired ? weight_layout::paired_matrix : weight_layout::matrix, coding}, random);
+    const random_coded_weight weight(host,
+                                     {nullptr, paired ? 2 * outputs : outputs, width,
+                                      paired ? weight_layout::paired_matrix : weight_layout::matrix, coding},
+                                     random);
     SCOPED_TRACE(fmt::format("trial {}: {} tokens, {}", trial, tokens, describe(weight.view)));
     typed_values input = noise(tokens * width);
     typed_values residual = noise(tokens * outputs);
@@ -157,8 +163,10 @@ TEST_P(CpuKernels, CodedExpertsMatchPlainOnesAndThemselvesInAnyBatch) {
     weight_coding coding = random_coding(tested_formats.at(trial % 7 % 5), random);
     coding.coarse_inputs = trial % 7 >= 5;
     const random_coded_weight gate_up(
-        host, {nullptr, 2 * experts * round_up(width, 32), hidden, weight_layout::paired_matrix, coding}, random);
-    const random_coded_weight down(host, {nullptr, experts * round_up(hidden, 32), width, weight_layout::matrix, coding}, random);
+        host, {nullptr, 2 * experts * round_up(width, 32), hidden, weight_layout::paired_matrix, coding},
+        random);
+    const random_coded_weight down(
+        host, {nullptr, experts * round_up(hidden, 32), width, weight_layout::matrix, coding}, random);
     SCOPED_TRACE(describe(down.view));
     std::vector<float> routes;
     for (int token = 0; token < tokens; ++token)
@@ -196,7 +204,9 @@ TEST_P(CpuKernels, ALookupGivesTheValuesOfACodedRow) {
     const int rows = pick(1, 100);
     const int width = pick(1, 400);
     const random_coded_weight table(
-        host, {nullptr, rows, width, weight_layout::matrix, random_coding(tested_formats.at(trial % 5), random)}, random);
+        host,
+        {nullptr, rows, width, weight_layout::matrix, random_coding(tested_formats.at(trial % 5), random)},
+        random);
     std::vector<int> positions(rows);
     std::iota(positions.begin(), positions.end(), 0);
     batch_view batch{{.tokens = rows}};
@@ -218,9 +228,11 @@ TEST_P(CpuKernels, RoundedInputsKeepZerosAndWhatIsNotFinite) {
     values[256 + pick(0, 255)] = NAN;
     values[512 + pick(0, 255)] = -INFINITY;
     typed_values input(type, values);
-    const std::vector<float> sums = run_linear({.input = input.rows(256), .weight = weight.view, .output = {nullptr, 32}}, 12,
-                                               cpu_kernels::choose_routines(set, type), one);
-    for (int i = 0; i < 12 * 32; ++i) ASSERT_TRUE(i < 32 ? sums[i] == 0 : std::isfinite(sums[i]) == (i >= 3 * 32)) << i;
+    const std::vector<float> sums =
+        run_linear({.input = input.rows(256), .weight = weight.view, .output = {nullptr, 32}}, 12,
+                   cpu_kernels::choose_routines(set, type), one);
+    for (int i = 0; i < 12 * 32; ++i)
+      ASSERT_TRUE(i < 32 ? sums[i] == 0 : std::isfinite(sums[i]) == (i >= 3 * 32)) << i;
   }
 }
 
@@ -241,12 +253,17 @@ TEST_P(CpuKernels, IntegerTilesGiveTheBitsOfVectors) {
     weight_coding coding = random_coding(tested_formats.at(trial % 2), random);
     coding.coarse_inputs = true;
     if (trial < 2) coding.group = 192;
-    const random_coded_weight weight(
-        host, {nullptr, paired ? 2 * outputs : outputs, width, paired ? weight_layout::paired_matrix : weight_layout::matrix, coding}, random);
+    const random_coded_weight weight(host,
+                                     {nullptr, paired ? 2 * outputs : outputs, width,
+                                      paired ? weight_layout::paired_matrix : weight_layout::matrix, coding},
+                                     random);
     typed_values input = noise(tokens * width);
-    const linear_call<> call{.input = input.rows(width), .weight = weight.view, .tail = {paired}, .output = {nullptr, outputs}};
-    tiled += cpu_kernels::linear_cuts(call, {{{.tokens = tokens}}, tiles, several}).group_rows == cpu_kernels::amx::group_rows;
-    EXPECT_TRUE(run_linear(call, tokens, tiles, several) == run_linear(call, tokens, vectors, several)) << describe(weight.view);
+    const linear_call<> call{
+        .input = input.rows(width), .weight = weight.view, .tail = {paired}, .output = {nullptr, outputs}};
+    tiled += cpu_kernels::linear_cuts(call, {{{.tokens = tokens}}, tiles, several}).group_rows ==
+             cpu_kernels::amx::group_rows;
+    EXPECT_TRUE(run_linear(call, tokens, tiles, several) == run_linear(call, tokens, vectors, several))
+        << describe(weight.view);
   }
   EXPECT_GT(tiled, 10);
 }

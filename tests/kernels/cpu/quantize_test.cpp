@@ -50,7 +50,8 @@ TEST(Quantize, EachValueGetsTheNearestCodeOfAScaleThatFitsItsGroup) {
         low = std::min<double>(low, values[i]);
         high = std::max<double>(high, values[i]);
       }
-      const double fitting = format.has_zeros ? (high - low) / 15 : std::max(high, -low) / (format.is_integer ? 127 : 448);
+      const double fitting =
+          format.has_zeros ? (high - low) / 15 : std::max(high, -low) / (format.is_integer ? 127 : 448);
       ASSERT_NEAR(coded.scales[index], fitting, 0x1p-7 * fitting) << format.name;
     }
   }

@@ -6,7 +6,8 @@
 
 namespace stagecraft::test {
 
-/// TILEZERO, TILELOADD, TILESTORED and TDPBSUD as Intel's manual defines them, on tiles of 16 rows of 64 bytes.
+/// TILEZERO, TILELOADD, TILESTORED and TDPBSUD as Intel's manual defines them, on tiles of 16 rows of 64
+/// bytes.
 class tile_model {
  public:
   template <int Tile>
@@ -39,7 +40,8 @@ class tile_model {
       for (int k = 0; k < 16; ++k) {
         for (int n = 0; n < 16; ++n) {
           for (int bit = 0; bit < 32; bit += 8)
-            sums[m][n] += static_cast<std::int8_t>(first[m][k] >> bit) * static_cast<std::uint8_t>(second[k][n] >> bit);
+            sums[m][n] +=
+                static_cast<std::int8_t>(first[m][k] >> bit) * static_cast<std::uint8_t>(second[k][n] >> bit);
         }
       }
     }

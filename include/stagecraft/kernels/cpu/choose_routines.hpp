@@ -53,7 +53,8 @@ routines routines_of(element_type weights) {
   return all;
 }
 
-/// Throws unless the processor can run `set`. AMX multiplies bf16 and integers, and leaves the rest to AVX-512.
+/// Throws unless the processor can run `set`. AMX multiplies bf16 and integers, and leaves the rest to
+/// AVX-512.
 inline routines choose_routines(instruction_set set, element_type weights) {
   require(can_run(set), "this processor cannot run {}; the best that it has is {}", name_of(set),
           name_of(best_instruction_set()));

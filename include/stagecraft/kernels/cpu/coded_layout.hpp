@@ -54,7 +54,9 @@ struct coded_matrix {
   [[nodiscard]] std::byte* at(int panel, int column) const {
     return data + (panel * panel_bytes) + offset_of(column);
   }
-  [[nodiscard]] std::byte* header_of(int panel, int column) const { return at(panel, column / group * group); }
+  [[nodiscard]] std::byte* header_of(int panel, int column) const {
+    return at(panel, column / group * group);
+  }
 
  private:
   [[nodiscard]] int scale_bytes() const { return static_cast<int>(size_of(scale_type)) * panel_rows; }
@@ -74,7 +76,9 @@ struct coarse_rows {
   int group_rows = 0;
   int run = 0;
 
-  [[nodiscard]] std::size_t bytes(int rows) const { return std::size_t{1} * columns * round_up(rows, group_rows); }
+  [[nodiscard]] std::size_t bytes(int rows) const {
+    return std::size_t{1} * columns * round_up(rows, group_rows);
+  }
 
   /// These rows from `row` on, and from `column`, which starts a span.
   [[nodiscard]] coarse_rows from(int row, int column = 0) const {

@@ -63,9 +63,7 @@ class coded_run {
 
  private:
   STAGECRAFT_INLINE coded_run(const product& job, const coded_piece& piece)
-      : start_(job.weights),
-        ahead_(job.ahead),
-        ahead_shift_(piece.ahead_shift) {}
+      : start_(job.weights), ahead_(job.ahead), ahead_shift_(piece.ahead_shift) {}
 
   STAGECRAFT_INLINE void read_header(const coded_matrix& matrix, const std::byte* header) {
     unrolled<vectors>([&](int part) STAGECRAFT_INLINE {

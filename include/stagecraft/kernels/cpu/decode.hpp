@@ -27,16 +27,20 @@ class decoder {
         part.prefetch_after_words(words);
         const unsigned within = column % chunk_columns;
         const std::size_t input = (((column - within) * Isa::group_rows) + within) * size_of(Operand);
-        const std::size_t output = (std::size_t{column} * panel_rows * size_of(Operand)) + (part.row * word_bytes);
+        const std::size_t output =
+            (std::size_t{column} * panel_rows * size_of(Operand)) + (part.row * word_bytes);
         each_step([&](int step) STAGECRAFT_INLINE {
           registers<Isa, run::vectors> weights;
-          unrolled<run::vectors>([&](int v) STAGECRAFT_INLINE { weights[v] = operand(part, words, v, step, levels); });
+          unrolled<run::vectors>(
+              [&](int v) STAGECRAFT_INLINE { weights[v] = operand(part, words, v, step, levels); });
           if (decoded != nullptr) [[unlikely]] {  // Or g++ keeps the sums in memory.
             std::byte* const to = decoded + output + (step * panel_word_bytes);
-            unrolled<run::vectors>([&](int v) STAGECRAFT_INLINE { weights[v].store(to + (v * sizeof(vector))); });
+            unrolled<run::vectors>([&](int v)
+                                       STAGECRAFT_INLINE { weights[v].store(to + (v * sizeof(vector))); });
           } else {
             const vector value = repeat_word<Isa>(job.input + input + (step * word_bytes));
-            unrolled<run::vectors>([&](int v) STAGECRAFT_INLINE { sums[v] = add_product<Operand>(weights[v], value, sums[v]); });
+            unrolled<run::vectors>(
+                [&](int v) STAGECRAFT_INLINE { sums[v] = add_product<Operand>(weights[v], value, sums[v]); });
           }
         });
       }

@@ -23,7 +23,8 @@ STAGECRAFT_INLINE inline void coarsen(const float* values, int count, const coar
     vector most = Isa::all(1e-30F);
     for (int i = 0; i < length; i += Isa::lanes) {
       const vector next = vector::load(values + first + i);
-      most = Isa::max(vector(typename vector::raw(typename vector::raw_bits(next.lanes) & 0x7fffffffU)), most);
+      most =
+          Isa::max(vector(typename vector::raw(typename vector::raw_bits(next.lanes) & 0x7fffffffU)), most);
     }
     const float largest = Isa::largest(most);
     const vector steps = Isa::all(127 / largest);
@@ -34,7 +35,8 @@ STAGECRAFT_INLINE inline void coarsen(const float* values, int count, const coar
       minus = minus + (rounder - rounded);
     }
     const float minus_sum = Isa::sum(minus);  // NaN if an input is not finite; then so is the scale.
-    *run = {(largest * (1.0F / 127)) + (minus_sum * 0), std::bit_cast<std::uint32_t>(minus_sum + 0x1.8p23F) & 0xffffU};
+    *run = {(largest * (1.0F / 127)) + (minus_sum * 0),
+            std::bit_cast<std::uint32_t>(minus_sum + 0x1.8p23F) & 0xffffU};
   }
 }
 
@@ -49,7 +51,8 @@ template <class Isa>
 STAGECRAFT_INLINE inline void add_run(const floats<Isa>& totals, const floats<Isa>& scales,
                                       const input_run& input, float* sums) {
   using vector = floats<Isa>;
-  const vector values(__builtin_convertvector(typename Isa::raw_integers(totals.lanes), typename vector::raw));
+  const vector values(
+      __builtin_convertvector(typename Isa::raw_integers(totals.lanes), typename vector::raw));
   Isa::fma(values, scales * Isa::all(input.scale), vector::load(sums)).store(sums);
 }
 
@@ -65,7 +68,8 @@ class integer_tile {
       integer_tile tile(part, runs);
       const std::byte* values = input.at(part.column);
       const std::byte* const end = values + part.columns;
-      for (const std::byte* words = part.codes; values < end; words += panel_word_bytes, values += 32 / Bits) {
+      for (const std::byte* words = part.codes; values < end;
+           words += panel_word_bytes, values += 32 / Bits) {
         part.prefetch_after_words(words);
         tile.add_words(words, values);
       }
@@ -83,7 +87,8 @@ class integer_tile {
 
   STAGECRAFT_INLINE integer_tile(const run& part, const input_run* runs) {
     unrolled<Rows * vectors>([&](int i) STAGECRAFT_INLINE {
-      const auto zeros = typename Isa::raw_integers(part.zeros[i % vectors].lanes) - (Bits == 8 ? Isa::byte_offset : 0);
+      const auto zeros =
+          typename Isa::raw_integers(part.zeros[i % vectors].lanes) - (Bits == 8 ? Isa::byte_offset : 0);
       totals_[i] = zeros_share(vector(typename vector::raw(zeros)), runs[i / vectors]);
     });
   }
@@ -108,7 +113,8 @@ class integer_tile {
 template <class Isa, int Bits>
 void multiply_integers(const product& job, const coded_piece& piece) {
   const auto run = [&]<int Rows>(std::integral_constant<int, Rows>) {
-    Isa::template compiled<&integer_tile<Isa, Bits, Rows>::multiply, void, const product&, const coded_piece&>(job, piece);
+    Isa::template compiled<&integer_tile<Isa, Bits, Rows>::multiply, void, const product&,
+                           const coded_piece&>(job, piece);
   };
   if (job.rows == 1) return run(std::integral_constant<int, 1>());
   if (job.rows <= 4) return run(std::integral_constant<int, 4>());

@@ -89,7 +89,8 @@ class linear_worker {
       if (cuts_.integers != nullptr) {
         coded_.coarsen(row_, round_up(count, chunk_columns), row);
       } else {
-        math_.narrow(row_, round_up(count, chunk_columns), input_.type, input_.at(row), input_.chunk_stride());
+        math_.narrow(row_, round_up(count, chunk_columns), input_.type, input_.at(row),
+                     input_.chunk_stride());
       }
     }
   }
@@ -132,8 +133,7 @@ class linear_worker {
         } else if (panel + 1 < end_panel) {
           job.ahead = weights_at(panel + 1, slab);
         } else {
-          job.ahead = end < weights_.columns ? weights_at(first_panel, end)
-                                             : weights_at(end_panel, 0);
+          job.ahead = end < weights_.columns ? weights_at(first_panel, end) : weights_at(end_panel, 0);
         }
         if (coded_) {
           multiply_coded(job, rows, panel, column, slab);
@@ -153,7 +153,8 @@ class linear_worker {
       return coded_.multiply_row(job, panel, column);
     }
     const int bytes = weights_at(panel, column + job.columns) - job.weights;
-    const int lines = rows <= cuts_.group_rows ? 0 : ceil_div(bytes, job.columns / chunk_columns * cache_line);
+    const int lines =
+        rows <= cuts_.group_rows ? 0 : ceil_div(bytes, job.columns / chunk_columns * cache_line);
     job.weights = coded_.decode(job, panel, column);
     multiply_piece(math_.multiply_decoded, job, rows, column - slab, lines);
   }

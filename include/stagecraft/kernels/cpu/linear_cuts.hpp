@@ -56,8 +56,7 @@ struct linear_cuts {
     if (static_cast<int>(count) < threads) count = std::bit_ceil(count);
     block_rows = round_up(ceil_div(rows, static_cast<int>(count)), group_rows);
     slab_columns = whole ? columns : even_parts(columns, slab_elements / block_rows, multiple);
-    piece_columns =
-        even_parts(slab_columns, widest_piece(coded, on.math), multiple);
+    piece_columns = even_parts(slab_columns, widest_piece(coded, on.math), multiple);
     // Small tasks balance best, but to take another thread's may mean packing its input, and with several
     // slabs every task does.
     const int thread_panels = blocks() * panels / threads;
@@ -73,7 +72,8 @@ struct linear_cuts {
     const weight_coding& coding = weight.coding;
     if (!coding.coarse_inputs || !coding.format->is_integer || math.integers.group_rows == 0) return;
     const bool tiled = math.integer_tiles.group_rows > 0 && rows > math.integers.group_rows &&
-                       coding.group % cache_line == 0 && round_up(weight.columns, chunk_columns) % cache_line == 0;
+                       coding.group % cache_line == 0 &&
+                       round_up(weight.columns, chunk_columns) % cache_line == 0;
     const integer_products& chosen = tiled ? math.integer_tiles : math.integers;
     integers = coding.format->bits == 8 ? chosen.bytes : chosen.nibbles;
     group_rows = chosen.group_rows;
@@ -85,7 +85,8 @@ struct linear_cuts {
     if (integers != nullptr) return streams ? slab_columns : linear_tuning::integer_piece_columns;
     if (rows == 1 && math.decodes_and_multiplies) return slab_columns;
     // Memory idles while a decoded piece is multiplied, unless that is brief.
-    return streams ? span_columns : linear_tuning::decoded_row_bytes / static_cast<int>(size_of(math.operand));
+    return streams ? span_columns
+                   : linear_tuning::decoded_row_bytes / static_cast<int>(size_of(math.operand));
   }
 
   static int even_parts(int columns, int most, int multiple) {

@@ -92,8 +92,8 @@ struct routines {
 
   std::array<coded_routine, 5> decode = {};  ///< By `level_kind`. See `decoder`.
   void (*multiply_decoded)(const product&) = nullptr;
-  bool decodes_and_multiplies = true;  ///< Whether `decode` sums a row as `multiply_decoded` does.
-  integer_products integers = {};      ///< Null if they would be no faster.
+  bool decodes_and_multiplies = true;   ///< Whether `decode` sums a row as `multiply_decoded` does.
+  integer_products integers = {};       ///< Null if they would be no faster.
   integer_products integer_tiles = {};  ///< For many rows, and runs of whole cache lines.
   /// Rounds whole chunks to 8 bits, as the first row of `to`.
   void (*coarsen)(const float* values, int count, const coarse_rows& to) = nullptr;

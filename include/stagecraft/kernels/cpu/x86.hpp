@@ -103,14 +103,17 @@ struct avx2 {
     // Two products of whole codes would not fit in 16 bits.
     const auto centred = __m256i(raw_bits(codes.lanes) ^ 0x80808080U);
     return add_halves(
-        _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8(__m256i(inputs.lanes), centred)), sums);
+        _mm256_maddubs_epi16(_mm256_abs_epi8(centred), _mm256_sign_epi8(__m256i(inputs.lanes), centred)),
+        sums);
   }
   /// The same twice over, for codes below 16.
-  STAGECRAFT_AVX2 static vector dot_nibbles(const vector& codes, const vector& inputs, const vector& next_codes,
-                                            const vector& next_inputs, const vector& sums) {
-    return add_halves(_mm256_add_epi16(_mm256_maddubs_epi16(__m256i(codes.lanes), __m256i(inputs.lanes)),
-                                       _mm256_maddubs_epi16(__m256i(next_codes.lanes), __m256i(next_inputs.lanes))),
-                      sums);
+  STAGECRAFT_AVX2 static vector dot_nibbles(const vector& codes, const vector& inputs,
+                                            const vector& next_codes, const vector& next_inputs,
+                                            const vector& sums) {
+    return add_halves(
+        _mm256_add_epi16(_mm256_maddubs_epi16(__m256i(codes.lanes), __m256i(inputs.lanes)),
+                         _mm256_maddubs_epi16(__m256i(next_codes.lanes), __m256i(next_inputs.lanes))),
+        sums);
   }
 
  private:
@@ -182,7 +185,8 @@ struct avx512 {
   /// Rounds both to bf16, as the pairs that `fma_pairs` takes.
   STAGECRAFT_AVX512 static vector pair_up(const vector& first, const vector& second) {
     const auto places = (lane_numbers() * 0x10001U) + (16U << 16U);
-    return words(_mm512_permutexvar_epi16(__m512i(places), __m512i(_mm512_cvtne2ps_pbh(second.lanes, first.lanes))));
+    return words(
+        _mm512_permutexvar_epi16(__m512i(places), __m512i(_mm512_cvtne2ps_pbh(second.lanes, first.lanes))));
   }
 
   /// The first or last two E4M3 codes of each lane, times its scale, as such pairs.
@@ -191,14 +195,16 @@ struct avx512 {
     const raw_bits places = ((lane_numbers() % 4) * 0x04000400U) + (which == 0 ? 0x01800080U : 0x03800280U);
     const __m512i tops = _mm512_shuffle_epi8(__m512i(codes.lanes), __m512i(places));
     const vector halves(raw_floats(raw_bits(_mm512_srai_epi16(tops, 1)) & 0xbf80bf80U));
-    return words(__m512i(_mm512_cvtne2ps_pbh(scaled_half<1>(halves, scales).lanes, scaled_half<0>(halves, scales).lanes)));
+    return words(__m512i(
+        _mm512_cvtne2ps_pbh(scaled_half<1>(halves, scales).lanes, scaled_half<0>(halves, scales).lanes)));
   }
 
   STAGECRAFT_AVX512 static vector load_bytes(const std::byte* from) {
     return words(_mm512_maskz_cvtepu8_epi32(every, _mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
   }
   STAGECRAFT_AVX512 static void store_low_bytes(const vector& values, std::byte* to) {
-    _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_maskz_cvtepi32_epi8(every, __m512i(values.lanes)));
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to),
+                     _mm512_maskz_cvtepi32_epi8(every, __m512i(values.lanes)));
   }
 
   template <int Bits>
@@ -225,14 +231,17 @@ struct avx512 {
     asm("vpdpbusd %2, %1, %0" : "+v"(result) : "v"(codes.lanes), "v"(inputs.lanes));
     return vector(result);
   }
-  STAGECRAFT_AVX512 static vector dot_nibbles(const vector& codes, const vector& inputs, const vector& next_codes,
-                                              const vector& next_inputs, const vector& sums) {
+  STAGECRAFT_AVX512 static vector dot_nibbles(const vector& codes, const vector& inputs,
+                                              const vector& next_codes, const vector& next_inputs,
+                                              const vector& sums) {
     return dot_bytes(next_codes, next_inputs, dot_bytes(codes, inputs, sums));
   }
 
  private:
   STAGECRAFT_AVX512 static vector words(__m512i bits) { return vector(raw_floats(bits)); }
-  STAGECRAFT_AVX512 static raw_bits lane_numbers() { return raw_bits{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}; }
+  STAGECRAFT_AVX512 static raw_bits lane_numbers() {
+    return raw_bits{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  }
 
   template <int Index>
   STAGECRAFT_AVX512 static vector scaled_half(const vector& halves, const vector& scales) {
