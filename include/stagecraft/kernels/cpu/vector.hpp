@@ -30,7 +30,8 @@ struct floats {
   STAGECRAFT_INLINE floats& operator=(const floats&) = default;
 
   STAGECRAFT_INLINE static floats load(const void* from) {
-    return floats(static_cast<const unaligned*>(from)->lanes);
+    const raw value = static_cast<const unaligned*>(from)->lanes;  // clang takes a reference to be aligned.
+    return floats(value);
   }
   STAGECRAFT_INLINE void store(void* to) const { static_cast<unaligned*>(to)->lanes = lanes; }
 
