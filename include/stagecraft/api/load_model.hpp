@@ -89,7 +89,7 @@ class full_source {
   const watched_source watched(source.get());
   std::unique_ptr<model> runner =
       choose_backend(family, options).build(file, watched, options, family.twin.define);
-  warn_of_unused(watched.unused(), "the checkpoint", options.events);
+  if (options.share.reads_every_tensor()) warn_of_unused(watched.unused(), "the checkpoint", options.events);
   if (options.engine.speculation.drafts && !runner->info().rewinds)
     options.events.warn("speculation is off: an operation keeps state that a wrong guess would spoil");
   return runner;

@@ -65,6 +65,8 @@ class config {
 
   [[nodiscard]] bool is_text(std::string_view key) const { return has(key) && at(key).is_string(); }
 
+  [[nodiscard]] std::string as_json(std::string_view key) const { return at(key).dump(); }
+
   /// Sorted.
   [[nodiscard]] std::vector<std::string> keys() const {
     std::vector<std::string> present;

@@ -126,8 +126,8 @@ class weight_loader {
     weight_band band{target, 0, 0, rows.common_type()};
     band.count = weight_band::row_multiple / band.halves();
     const std::size_t least_bytes = band.value_bytes() + band.codes().bytes();
-    require(least_bytes <= piece_bytes, "tensor {} has rows of {} {} values, too many to code",
-            rows.runs().front().name, target.columns, name_of(band.type));
+    require(least_bytes <= piece_bytes, "tensor {} has rows of {} {} values, too many to code", rows.name(),
+            target.columns, name_of(band.type));
     const int step = band.count * std::max(1, static_cast<int>(usual_bytes / least_bytes));
     for (const int end = target.rows / band.halves(); band.first_row < end; band.first_row += step) {
       band.count = std::min(step, end - band.first_row);

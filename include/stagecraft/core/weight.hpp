@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <compare>
 #include <cstddef>
 #include <cstdint>
@@ -50,11 +51,36 @@ struct row_arrangement {
   friend auto operator<=>(const row_arrangement&, const row_arrangement&) = default;
 };
 
+struct row_range {
+  int first = 0;
+  int count = 0;
+
+  /// The part that lies in both. Its count is not positive if there is none.
+  [[nodiscard]] row_range within(const row_range& other) const {
+    const int from = std::max(first, other.first);
+    return {from, std::min(first + count, other.first + other.count) - from};
+  }
+
+  friend bool operator==(const row_range&, const row_range&) = default;
+  friend auto operator<=>(const row_range&, const row_range&) = default;
+};
+
 /// One tensor of a checkpoint, and the number of rows that it must give.
 struct weight_part {
   std::string name;
   int rows = 0;
   row_arrangement arrangement = {};
+  /// If set, the tensor has this many arranged rows, and the part is the `kept` ones and then zeros.
+  int whole_rows = 0;
+  std::vector<row_range> kept = {};
+
+  void keep(const std::vector<row_range>& ranges, int least_rows = 0) {
+    whole_rows = std::exchange(rows, 0);
+    kept = ranges;
+    for (const row_range& range : kept) rows += range.count;
+    rows = std::max(rows, least_rows);
+  }
+  [[nodiscard]] int arranged_rows() const { return whole_rows > 0 ? whole_rows : rows; }
 
   friend auto operator<=>(const weight_part&, const weight_part&) = default;
 };
@@ -66,6 +92,15 @@ struct weight_request {
   weight_layout layout = weight_layout::vector;
   bool transposed = false;  ///< The checkpoint holds [columns, rows].
   int part_multiple = 1;    ///< Each part is padded with zeros to a multiple of this many rows.
+  int whole_columns = 0;    ///< If set, the tensors have this many, and the weight starts at `first_column`.
+  int first_column = 0;
+
+  void keep_columns(const row_range& range, int whole) {
+    whole_columns = whole;
+    first_column = range.first;
+    columns = range.count;
+  }
+  [[nodiscard]] int stored_columns() const { return whole_columns > 0 ? whole_columns : columns; }
 
   [[nodiscard]] int rows() const {
     int total = 0;
@@ -75,9 +110,9 @@ struct weight_request {
 
   /// The shape that a part has in the checkpoint.
   [[nodiscard]] std::vector<std::int64_t> stored_shape(const weight_part& part) const {
-    const int stored = part.arrangement.skipped + part.rows;
+    const int stored = part.arrangement.skipped + part.arranged_rows();
     if (layout == weight_layout::vector) return {stored};
-    return {transposed ? columns : stored, transposed ? stored : columns};
+    return {transposed ? stored_columns() : stored, transposed ? stored : stored_columns()};
   }
 
   friend auto operator<=>(const weight_request&, const weight_request&) = default;

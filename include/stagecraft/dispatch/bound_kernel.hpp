@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <functional>
 #include <type_traits>
 #include <utility>
@@ -20,6 +21,10 @@ class device_link {
   virtual void to_host(const tensor& source, int rows, float* target) = 0;
   virtual void from_host(const float* source, int rows, const tensor& target) = 0;
   virtual double seconds_of(const std::function<void()>& launch) = 0;
+  /// Copies bytes between the host's memory and the back end's, either way.
+  virtual void copy(void* target, const void* source, std::size_t bytes) = 0;
+  /// A GPU's stream, for work that knows nothing of chained launches. It waits for nothing.
+  virtual void* stream() { return nullptr; }
 };
 
 /// A back end's `step`, with its type erased.

@@ -51,7 +51,8 @@ struct fusion_rules {
 ///   join(plan, call)                    before an anchor: adds itself to the call
 ///   join(tail, &inputs...) -> tail      after an anchor: adds itself to the call's epilogue; the input
 ///                                       that is never stored is null
-/// One that has a role, but sometimes cannot play it, says when with `stands_alone(plan)`.
+/// One that has a role, but sometimes cannot play it, says when with `stands_alone(plan)`. One with no role
+/// that treats each element alike sets `takes_shares`, and can then read a tensor rank's part of a row.
 template <fixed_string Name, role Role, class Output, class... Inputs>
 struct model_op : operation<Name, reads<Inputs...>, writes<Output>> {
   static constexpr role fusion_role = Role;

@@ -88,7 +88,8 @@ struct plan {
   int special_length = std::numeric_limits<int>::max();
   bool has_page_state = false;  ///< Some memory is kept for each page, and not for each of its tokens.
   tensor logits;
-  std::size_t first_draw = 0;  ///< The first launch that reads the logits to sample them.
+  std::size_t first_draw = 0;       ///< The first launch that reads the logits to sample them.
+  std::vector<std::size_t> yields;  ///< How many launches have run whenever a transfer is under way.
 
   void run(const running_step& step, std::size_t first, std::size_t end) const {
     for (const launch& next : std::span(launches).subspan(first, end - first)) {

@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <cstddef>
 #include <limits>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "stagecraft/core/kv_cache.hpp"
 #include "stagecraft/core/require.hpp"
+#include "stagecraft/dispatch/model_share.hpp"
 #include "stagecraft/dispatch/plan.hpp"
 #include "stagecraft/dispatch/resources.hpp"
 #include "stagecraft/graph/memory_plan.hpp"
@@ -19,6 +21,7 @@ namespace stagecraft {
 struct tapping {
   std::span<const std::string> keys = {};  ///< Fusion may not hide these.
   int most_rows = std::numeric_limits<int>::max();
+  int arena = 0;
 };
 
 namespace detail {
@@ -31,6 +34,13 @@ struct plan_side {
   std::size_t cache_bytes = 0;
 };
 
+/// How the current group's output lies among the tensor ranks.
+struct output_share {
+  row_share held = row_share::whole;
+  bool is_summand = false;
+  int gathered_width = 0;
+};
+
 /// A plan being written.
 struct plan_draft {
   plan& result;
@@ -39,12 +49,16 @@ struct plan_draft {
   bool compile_mode;
   plan_side own;
   plan_side twin;
+  const model_share& share;
   bool on_twin = false;
   bool replaced = false;                ///< A user's kernel runs the current operation.
   target device = own.memory.device();  ///< As the current operation sees it.
   int now = -1;                         ///< The current group.
   traffic bytes = {};                   ///< Of that group.
   tensor first_input = {};              ///< Of that group, in the back end's memory.
+  output_share output = {};
+  /// Takes, and never places, what the operations of other pipeline stages ask for.
+  std::optional<resources> elsewhere = {};
 };
 
 }  // namespace detail
@@ -59,9 +73,17 @@ class plan_access {
   [[nodiscard]] regime kind() const { return draft_->kind; }
   [[nodiscard]] bool compile_mode() const { return draft_->compile_mode; }
 
+  [[nodiscard]] const model_share& share() const { return draft_->share; }
+  /// Says that this rank writes only a part of each row,
+  void writes_share(row_share part) { draft_->output.held = part; }
+  /// or a summand of it, which load then adds to the other ranks',
+  void sum_over_ranks() { draft_->output = {.is_summand = true}; }
+  /// or a slice, which load then joins to theirs and cuts to `width`.
+  void gather_over_ranks(int width) { draft_->output = {.gathered_width = width}; }
+
   /// With any `use` but `other`, the weight may be coded.
   [[gnu::cold]] weight_view weight(const weight_request& request, weight_use use = weight_use::other) {
-    const weight_view view = side().memory.weight(request, draft_->replaced ? weight_use::other : use);
+    const weight_view view = memory().weight(request, draft_->replaced ? weight_use::other : use);
     const bool coded = view.coding.format != nullptr && device().coded_bytes != nullptr;
     const std::size_t bits = coded ? view.coding.format->bits : 8 * size_of(device().type);
     if (use != weight_use::lookup) draft_->bytes.weights += bits * view.rows * view.columns / 8;
@@ -69,22 +91,23 @@ class plan_access {
   }
   /// Whether the weight will have an `order`.
   [[nodiscard]] bool is_reordered(const weight_request& request) {
-    return !draft_->replaced && side().memory.is_reordered(request);
+    return !draft_->replaced && memory().is_reordered(request);
   }
   [[gnu::cold]] const void* vector(const weights& name, int size) {
     return weight({{{name.name(), size}}}).data;
   }
   /// Tells profiles that a token reads only this share of the operation's weights.
   void reads_part_of_weights(double share) { draft_->bytes.weight_share = share; }
-  const float* table(const table_request& request) { return side().memory.table(request); }
-  const float* constant(const std::vector<float>& values) { return side().memory.constant(values); }
-  void* zeros(std::size_t bytes) { return side().memory.zeros(bytes); }
+  const float* table(const table_request& request) { return memory().table(request); }
+  const float* constant(const std::vector<float>& values) { return memory().constant(values); }
+  void* zeros(std::size_t bytes) { return memory().zeros(bytes); }
 
   /// Arena memory for the current operation alone.
   [[gnu::cold]] void* scratch(std::size_t bytes) {
     detail::plan_side& to = side();
     to.buffers.push_back({bytes, draft_->now, draft_->now});
-    return to.memory.placed() ? to.memory.arena(to.layout.offsets[to.buffers.size() - 1]) : nullptr;
+    return to.memory.placed() ? to.memory.arena(to.layout.offsets[to.buffers.size() - 1], draft_->taps.arena)
+                              : nullptr;
   }
 
   /// A tensor in the arena, which lives until the last operation that reads it.
@@ -131,8 +154,10 @@ class plan_access {
 
  private:
   detail::plan_side& side() { return draft_->on_twin ? draft_->twin : draft_->own; }
+  resources& memory() { return draft_->elsewhere ? *draft_->elsewhere : side().memory; }
 
   [[gnu::cold]] void* add_pool(std::size_t bytes) {
+    if (draft_->elsewhere) return nullptr;
     detail::plan_side& to = side();
     const page_run& pool = to.layout.pools.emplace_back(page_run{to.cache_bytes, bytes});
     to.cache_bytes = round_up(pool.start_of(limits().pages + 1), buffer_alignment);

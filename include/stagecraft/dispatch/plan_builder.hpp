@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <string_view>
 #include <typeindex>
@@ -10,6 +11,8 @@
 #include <vector>
 
 #include "stagecraft/dispatch/edit_sites.hpp"
+#include "stagecraft/dispatch/model_op.hpp"
+#include "stagecraft/dispatch/pipeline_cuts.hpp"
 #include "stagecraft/dispatch/plan_access.hpp"
 #include "stagecraft/dispatch/routing.hpp"
 
@@ -24,7 +27,20 @@ struct op_view {
   std::span<const std::string_view> input_keys;
   std::array<const tensor*, most_inputs> inputs;  ///< Null for one that is no tensor, or is never stored.
   bool is_plain = true;                           ///< Its keys hold only tensors and token ids.
+  role plays = role::alone;  ///< Also `element_wise` for one that only `takes_shares` as those do.
   bool stands_alone = false;
+
+  /// What it writes, unless it says otherwise, given that a rank holds only a part of an input's rows.
+  [[gnu::cold]] [[nodiscard]] row_share share_after(std::size_t input) const {
+    const row_share held = inputs[input]->share;
+    if (plays == role::pair_wise && held == row_share::halves) return row_share::slice;
+    const bool takes_heads =
+        plays == role::attention || plays == role::head_norm || plays == role::head_rotation;
+    require(plays == role::linear || plays == role::element_wise || (takes_heads && held == row_share::heads),
+            R"({} cannot be split among tensor ranks: it needs all of "{}", and each holds a part)", name,
+            input_keys[input]);
+    return held;
+  }
 };
 
 /// Writes one regime's plan, operation by operation; `planner` feeds it. Given no routed operations, it
@@ -33,19 +49,22 @@ class plan_builder {
  public:
   [[gnu::cold]] plan_builder(plan& result, resources& own, resources& twin, regime kind, const routing& rules,
                              std::span<const routed_op> routes, const tapping& taps)
-      : draft_{result, kind, taps, rules.choices.compile_mode, {own, result.own}, {twin, result.twin}},
+      : draft_{result,     kind, taps, rules.choices.compile_mode, {own, result.own}, {twin, result.twin},
+               rules.share},
         rules_(rules),
         routes_(routes),
         edits_(rules.edits) {
     result.launches.clear();
     result.stages.clear();
     result.keys.clear();
+    result.yields.clear();
     result.own.pools.clear();
     result.twin.pools.clear();
     for (const bool on_twin : std::array{true, false}) {
       draft_.on_twin = on_twin;
       access().paged(sizeof(token_id));
     }
+    if (!surveying() && rules.share.stage > 0) leave_stage();
   }
   plan_builder(const plan_builder&) = delete;
   plan_builder& operator=(const plan_builder&) = delete;
@@ -54,6 +73,7 @@ class plan_builder {
   /// Places the buffers. Returns the operations, if it surveyed them.
   [[gnu::cold]] std::vector<routed_op> finish() {
     edits_.require_all_applied();
+    cuts_.settle(draft_.result.keys, draft_.own.buffers);
     for (detail::plan_side* side : std::array{&draft_.own, &draft_.twin}) {
       memory_plan arena = plan_memory(side->buffers, buffer_alignment);
       side->layout.offsets = std::move(arena.offsets);
@@ -75,6 +95,7 @@ class plan_builder {
     if (begins && depth_ == 0) ++layer_;
     if (depth_ == (begins ? 0 : 1)) edits_.forget();
     depth_ += begins ? 1 : -1;
+    if (depth_ == 0 && rules_.share.stages > 1 && !surveying()) end_layer();
   }
 
   /// Whether the next operations can be one group.
@@ -94,33 +115,37 @@ class plan_builder {
   /// Starts a group, or one operation. False if that is dropped.
   [[gnu::cold]] bool begin(std::span<const op_view> members) {
     order_ += members.size();
-    if (surveying()) surveyed_.push_back({members.front().name});
+    if (surveying()) surveyed_.push_back({.name = members.front().name, .layer = layer()});
+    draft_.output = {};
     for (const op_view& member : members) {
+      require(member.is_plain || !rules_.share.peers,
+              "{} cannot run on several ranks: only tensors can be sent", member.name);
       for (std::size_t i = 0; i < member.input_keys.size(); ++i) {
-        if (member.inputs[i] != nullptr) edits_.note(member.input_keys[i], *member.inputs[i]);
+        if (member.inputs[i] == nullptr) continue;
+        edits_.note(member.input_keys[i], *member.inputs[i]);
+        if (member.inputs[i]->share != row_share::whole) draft_.output.held = member.share_after(i);
       }
     }
     if (route().runs == routed_op::place::dropped) return false;
-    ++draft_.now;
-    draft_.bytes = {};
+    open_group();
     draft_.replaced = route().replacement >= 0;
     draft_.device.fuse = draft_.device.fuse && !surveying() && !draft_.replaced;
-    if (!std::exchange(stage_open_, true)) draft_.result.stages.emplace_back();
-    draft_.result.stages.back().emplace_back();
     for (const op_view& member : members) {
       group().name.append(group().name.empty() ? "" : "+").append(member.name);
       for (const tensor* input : member.inputs) {
         if (input != nullptr) read(*input);
       }
     }
-    if (route().runs == routed_op::place::twin) move_to_twin(members.front());
+    if (route().runs == routed_op::place::twin && !draft_.elsewhere) move_to_twin(members.front());
     return true;
   }
 
   /// An input of an operation that runs alone, where its kernels can read it.
   [[gnu::cold]] tensor input(const tensor& stored) {
     if (!draft_.on_twin) return stored;
-    const tensor copy = access().allocate(stored.width, stored.rows, element_type::f32);
+    tensor copy = access().allocate(stored.width, stored.rows, element_type::f32);
+    copy.share = stored.share;
+    copy.ranks = stored.ranks;
     add("to_host", stored.rows, [stored, copy](const any_step& on) {
       on.link->to_host(stored, on.batch->rows_of(stored), copy.row<float>(0));
     });
@@ -129,6 +154,7 @@ class plan_builder {
 
   [[gnu::cold]] void launch(const kernel_request& request, const void* call, row_kind rows) {
     if (surveying()) return surveyed_.back().requests.push_back(request);
+    if (draft_.elsewhere) return;
     if (route().replacement >= 0) {
       const offered_kernel& offer = rules_.choices.kernels[route().replacement];
       if (offer.call == request.call) return add("own_kernel", rows, offer.bind(call));
@@ -155,6 +181,7 @@ class plan_builder {
   /// Ends a group. Returns the tensor that the key's readers get.
   [[gnu::cold]] tensor end(const op_view& last, tensor output) {
     if (draft_.on_twin) output = bring_back(output);
+    if (rules_.share.splits_tensors()) output = share_out(output);
     end();
     if (route().runs != routed_op::place::dropped) {
       count(group().bytes, output);
@@ -194,6 +221,52 @@ class plan_builder {
     draft_.result.launches.push_back({std::move(kernel), rows, draft_.on_twin});
   }
 
+  void open_group() {
+    ++draft_.now;
+    draft_.bytes = {};
+    if (!std::exchange(stage_open_, true)) draft_.result.stages.emplace_back();
+    draft_.result.stages.back().emplace_back();
+  }
+
+  /// Marks what a rank holds of an output, or makes that whole: a transfer starts, the plan yields, and it
+  /// finishes.
+  [[gnu::cold]] tensor share_out(tensor output) {
+    const auto [held, is_summand, gathered_width] = draft_.output;
+    const int ranks = rules_.share.tensor_ranks;
+    output.share = held;
+    output.ranks = static_cast<std::int16_t>(held == row_share::whole ? 1 : ranks);
+    if (!is_summand && gathered_width == 0) return output;
+    transfer moved{is_summand ? transfer::kind::sum : transfer::kind::gather, output, output};
+    if (!is_summand) {
+      moved.whole = access().allocate(gathered_width, output.rows, output.type);
+      if (draft_.device.on_gpu)
+        moved.scratch = access().allocate(ranks * output.width, output.rows, output.type).data;
+    }
+    if (surveying()) surveyed_.back().is_summed = is_summand;
+    if (draft_.elsewhere) return moved.whole;
+    exchange* const peers = rules_.share.peers.get();
+    add("start_transfer", output.rows, [peers, moved](const any_step& on) { peers->start(moved, on); });
+    draft_.result.yields.push_back(draft_.result.launches.size());
+    add("finish_transfer", output.rows, [peers, moved](const any_step& on) { peers->finish(moved, on); });
+    return moved.whole;
+  }
+
+  /// A pipeline is cut at the yield after a layer.
+  [[gnu::cold]] void end_layer() {
+    const model_share& share = rules_.share;
+    const int next = layer_ + 1;
+    const bool enters = next == share.first_layer(share.stage, rules_.layers);
+    const bool leaves = next == share.first_layer(share.stage + 1, rules_.layers) && next < rules_.layers;
+    if (enters) draft_.elsewhere.reset();
+    if (draft_.elsewhere) return;
+    open_group();
+    group().name = "pipeline";
+    add("pipeline", row_kind::tokens, cuts_.after_layer(*share.peers, draft_.now, enters, leaves));
+    if (leaves) leave_stage();
+  }
+
+  void leave_stage() { draft_.elsewhere = draft_.own.memory.with(draft_.own.memory.limits()); }
+
   /// Keeps an input alive, and notes whose it is.
   void read(const tensor& input) {
     int& last = draft_.own.buffers[input.buffer].last;
@@ -228,6 +301,7 @@ class plan_builder {
   const routing& rules_;
   std::span<const routed_op> routes_;
   detail::edit_sites edits_;
+  detail::pipeline_cuts cuts_;
   std::vector<routed_op> surveyed_;
   std::size_t order_ = 0;  ///< How many operations have begun.
   int layer_ = -1;

@@ -131,7 +131,8 @@ class planner : public plan_access {
               Op::output_name,
               Op::input_names,
               {as_tensor(inputs)...},
-              (is_plain<typename Op::output_type> && ... && is_plain<Inputs>)};
+              (is_plain<typename Op::output_type> && ... && is_plain<Inputs>),
+              requires { requires Op::takes_shares; } ? role::element_wise : fusion_rules::role_of<Op>()};
     };
     op_view view = std::apply(describe, Op::inputs(member.state));
     if constexpr (requires { member.op.stands_alone(*this); })

@@ -50,11 +50,14 @@ using weight_codings = std::map<std::vector<weight_part>, matrix_coding>;
 /// first time, what it asks for is counted and every address is null; the second follows `place`.
 class resources {
  public:
-  resources(target device, batch_limits limits, weight_codings codings = {})
-      : target_(device), limits_(limits), codings_(std::make_shared<weight_codings>(std::move(codings))) {}
+  resources(target device, batch_limits limits, weight_codings codings = {}, int arenas = 1)
+      : target_(device),
+        limits_(limits),
+        arenas_(arenas),
+        codings_(std::make_shared<weight_codings>(std::move(codings))) {}
 
   /// Empty, with the same device and codings.
-  [[nodiscard]] resources with(batch_limits limits) const { return {target_, limits, *codings_}; }
+  [[nodiscard]] resources with(batch_limits limits) const { return {target_, limits, *codings_, arenas_}; }
 
   [[nodiscard]] const target& device() const { return target_; }
   [[nodiscard]] const batch_limits& limits() const { return limits_; }
@@ -100,11 +103,14 @@ class resources {
   /// Memory that starts as zeros, and that every kernel using it leaves so.
   void* zeros(std::size_t bytes) { return at(reserve(zeros_, bytes, bytes)); }
 
-  void* arena(std::size_t offset) { return at(need_.weight_bytes + offset); }
+  /// Plans that run at the same time each have an arena.
+  void* arena(std::size_t offset, int index = 0) {
+    return at(need_.weight_bytes + (need_.arena_bytes / arenas_ * index) + offset);
+  }
   void* cache(std::size_t offset) { return at(need_.weight_bytes + need_.arena_bytes + offset); }
 
   void grow(std::size_t arena_bytes, std::size_t cache_bytes) {
-    need_.arena_bytes = std::max(need_.arena_bytes, arena_bytes);
+    need_.arena_bytes = std::max(need_.arena_bytes, arena_bytes * arenas_);
     need_.cache_bytes = std::max(need_.cache_bytes, cache_bytes);
   }
 
@@ -157,6 +163,7 @@ class resources {
 
   target target_;
   batch_limits limits_;
+  int arenas_;
   memory_need need_;
   std::shared_ptr<const weight_codings> codings_;
   std::map<std::pair<weight_request, bool>, stored_weight> weights_;  ///< By whether it is coded, too.

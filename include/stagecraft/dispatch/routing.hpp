@@ -6,6 +6,7 @@
 #include <typeindex>
 #include <vector>
 
+#include "stagecraft/dispatch/model_share.hpp"
 #include "stagecraft/dispatch/op_choices.hpp"
 
 namespace stagecraft {
@@ -27,6 +28,8 @@ struct routed_op {
   std::vector<int> sources = {};  ///< The operations whose tensors it reads.
   bool writes_tensor = false;
   element_type type = element_type::f32;  ///< Of that tensor.
+  int layer = -1;
+  bool is_summed = false;  ///< Over the tensor ranks.
 
   place runs = place::own;
   int replacement = -1;  ///< Among the kernels that the user offers.
@@ -37,6 +40,8 @@ struct routing {
   backend_facts backend;
   op_choices choices = {};
   std::vector<model_edit> edits = {};
+  model_share share = {};
+  int layers = 0;                                ///< Of the whole model, once it has been surveyed.
   std::map<std::type_index, binder> twins = {};  ///< From a build of `native`, by the type of the call.
 };
 

@@ -66,6 +66,12 @@ class coding_chooser {
         return widen(part, "is stored in a way that no kernel reads");
       if (!is_built(*own->coding.format))
         return widen(part, fmt::format("is {}, which is not in this build", own->coding.format->name));
+      if (request.columns < request.stored_columns()) {
+        if (!own->order.empty()) return widen(part, "has reordered columns, which tensor ranks cannot share");
+        require(own->coding.group == 0 || request.columns % own->coding.group == 0,
+                "{} is quantised in groups of {} columns, and each tensor rank would hold {}", part.name,
+                own->coding.group, request.columns);
+      }
       if (!all) all = own;
       weight_coding& shared = all->coding;
       // Each expert would need its input in an order of its own.
@@ -134,9 +140,10 @@ class coding_chooser {
   [[nodiscard]] bool packs_well(const weight_request& request) const {
     const weight_part& part = request.parts.front();
     const std::string name = name_in_source(part);
-    if (!source_.contains(name) || source_.info(name).shape != request.stored_shape(part)) return true;
-    const auto length = static_cast<std::size_t>(request.transposed ? part.rows : request.columns);
-    const std::size_t lines = request.transposed ? request.columns : part.rows;
+    const std::vector<std::int64_t> shape = request.stored_shape(part);
+    if (!source_.contains(name) || source_.info(name).shape != shape) return true;
+    const auto length = static_cast<std::size_t>(shape.back());
+    const auto lines = static_cast<std::size_t>(shape.front());
     const std::size_t count = std::min<std::size_t>(lines, packed_chunk::rows);
     return packed_chunk::mostly_fit(
         read_as_floats(source_, name, (lines - count) / 2 * length, count * length), length);

@@ -23,6 +23,15 @@ class cuda_link final : public device_link {
     queue_.break_chain();
   }
 
+  void copy(void* target, const void* source, std::size_t bytes) override {
+    copy(target, source, bytes, cudaMemcpyDefault);
+  }
+
+  void* stream() override {
+    queue_.break_chain();
+    return queue_.stream();
+  }
+
   void to_host(const tensor& source, int rows, float* target) override {
     std::vector<std::byte> stored(source.elements(rows) * size_of(source.type));
     copy(stored.data(), source.data, stored.size(), cudaMemcpyDeviceToHost);

@@ -336,7 +336,7 @@ class cuda_model final : public model {
     step_.batch.sampled = static_cast<token_id*>(sampled_.get());
     step_.batch.results = from.results;
     step_.batch.top = from.top;
-    return {&step_.batch, &step_, &link_};
+    return {&step_.batch, &step_, &queue == &capturing_ ? &capturing_link_ : &link_};
   }
 
   [[nodiscard]] bool is_held() const { return newest_.late_masks > 0; }
@@ -349,6 +349,7 @@ class cuda_model final : public model {
   cuda_kernels::launcher direct_;
   cuda_kernels::launcher capturing_;  ///< Never on the caller's stream.
   cuda_link link_{direct_};
+  cuda_link capturing_link_{capturing_};
   std::unique_ptr<profiler> nvtx_;
   profiler* ranges_;
   lowered_model lowered_;

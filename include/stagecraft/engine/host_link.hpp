@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <cstring>
 #include <functional>
 
 #include "stagecraft/checkpoint/float_conversion.hpp"
@@ -18,6 +19,10 @@ class host_link final : public device_link {
 
   void from_host(const float* source, int rows, const tensor& target) override {
     detail::convert(source, element_type::f32, target.data, target.type, target.elements(rows));
+  }
+
+  void copy(void* target, const void* source, std::size_t bytes) override {
+    std::memcpy(target, source, bytes);
   }
 
   double seconds_of(const std::function<void()>& launch) override {

@@ -11,6 +11,7 @@
 #include "stagecraft/engine/host_batch.hpp"
 #include "stagecraft/engine/host_block.hpp"
 #include "stagecraft/engine/host_link.hpp"
+#include "stagecraft/engine/overlap.hpp"
 #include "stagecraft/engine/tracer.hpp"
 #include "stagecraft/kernels/cpu/runtime.hpp"
 
@@ -24,6 +25,7 @@ class host_model final : public model {
       : lowered_(lower(definition, source, options)),
         runtime_(info().type, thread_count(options), options.instructions),
         ranges_(options.ranges),
+        overlaps_(options.share.overlaps && (ranges_ == nullptr || !ranges_->measures())),
         batch_(info()),
         results_(info().limits.outputs),
         top_(results_.size() * most_top_logprobs) {
@@ -58,7 +60,12 @@ class host_model final : public model {
   void submit(std::span<const chunk> chunks) override {
     require(!pending_, "step: the queue is full; wait for a step first");
     const running_step step = begin(chunks);
-    lowered_.plan_for(shape_).run(step, ranges_);
+    is_halved_ = overlaps_ && halves_.cut(batch_.view());
+    if (is_halved_) {
+      halves_.run(lowered_, ranges_, [this](const batch_view& half) { return step_on(half); });
+    } else {
+      lowered_.plan_for(shape_).run(step, ranges_);
+    }
     pending_ = true;
   }
 
@@ -73,6 +80,7 @@ class host_model final : public model {
 
   std::vector<float> logits(int first, int count) override {
     require_outputs(first, count, shape_);
+    if (is_halved_) return halves_.logits(lowered_, first, count);
     const tensor& all = lowered_.plan_for(shape_).logits;
     return {all.row<float>(first), all.row<float>(first + count)};
   }
@@ -105,8 +113,12 @@ class host_model final : public model {
   running_step begin(std::span<const chunk> chunks) {
     const batch_view& batch = batch_.begin(chunks, info(), lowered_.history(), results_.data(), top_.data());
     shape_ = batch;
+    return step_on(batch, cached_tokens(chunks));
+  }
+
+  running_step step_on(const batch_view& batch, std::size_t cached = 0) {
     step_.emplace(runtime_.begin(batch));
-    return {{&batch, &*step_, &link_}, {&batch, nullptr, &link_}, cached_tokens(chunks)};
+    return {{&batch, &*step_, &link_}, {&batch, nullptr, &link_}, cached};
   }
 
   static target describe(const model_definition& definition, const tensor_source& source,
@@ -119,14 +131,17 @@ class host_model final : public model {
   lowered_model lowered_;
   Runtime runtime_;
   profiler* ranges_;
+  bool overlaps_;
   buffer memory_;
   detail::twin_block twins_;
   host_link link_;
   host_batch batch_;
+  overlapped_halves halves_;
   std::optional<decltype(runtime_.begin({}))> step_;
   std::vector<output_result> results_;
   std::vector<token_logprob> top_;
   batch_shape shape_;
+  bool is_halved_ = false;
   bool pending_ = false;
 };
 

@@ -14,6 +14,7 @@
 #include "stagecraft/core/observer.hpp"
 #include "stagecraft/core/profiler.hpp"
 #include "stagecraft/dispatch/instruction_set.hpp"
+#include "stagecraft/dispatch/model_share.hpp"
 #include "stagecraft/dispatch/op_choices.hpp"
 #include "stagecraft/engine/drafter.hpp"
 
@@ -97,6 +98,8 @@ struct load_options {
   /// Whether the GPU holds bf16 matrices as `packed_format`, which changes no bit of any result. By default
   /// it does where that is faster.
   std::optional<bool> pack_weights = {};
+
+  model_share share = {};  ///< `load_parallel` sets it.
 };
 
 }  // namespace stagecraft

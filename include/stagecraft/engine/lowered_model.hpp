@@ -43,16 +43,17 @@ class lowered_model {
         taps_(options.taps),
         memory_(device, first_limits(definition, options)),
         twin_({}, memory_.limits()),
-        rules_{definition.backend, options.ops, options.edits} {
+        rules_{definition.backend, options.ops, options.edits, options.share} {
     require(device.fp8_cache || !options.quantize.fp8_cache, "the {} back end has no FP8 cache",
             definition.backend.name);
     device.fp8_cache = options.quantize.fp8_cache;
     const model_survey survey(definition, device, options);
+    if (options.share.peers) check_share(survey, definition.family);
     choose_kernels(survey, definition, options);
     const weight_codings codings =
         detail::coding_chooser(definition, device, source, options).choose(survey.memory);
-    memory_ = {device, memory_.limits(), codings};
-    twin_ = {{}, memory_.limits(), detail::rounding_only(codings)};
+    memory_ = {device, memory_.limits(), codings, arenas()};
+    twin_ = {{}, memory_.limits(), detail::rounding_only(codings), arenas()};
     lower_all();
     const bool limited = options.memory_limit > 0 && options.memory_limit <= available_bytes;
     const std::size_t room = limited ? options.memory_limit : available_bytes;
@@ -91,8 +92,12 @@ class lowered_model {
   /// The host's memory for the operations that run as their twins.
   [[nodiscard]] const resources& twin_memory() const { return twin_; }
   [[nodiscard]] bool has_twins() const { return !info_.ops.on_host.empty(); }
-  [[nodiscard]] const plan& plan_of(regime kind) const { return plans_.at(kind.index()); }
-  [[nodiscard]] const plan& plan_for(const batch_shape& batch) const { return plan_of(regime_of(batch)); }
+  [[nodiscard]] const plan& plan_of(regime kind, int arena = 0) const {
+    return plans_.at((arena * regime::count) + kind.index());
+  }
+  [[nodiscard]] const plan& plan_for(const batch_shape& batch, int arena = 0) const {
+    return plan_of(regime_of(batch), arena);
+  }
 
   [[nodiscard]] regime regime_of(const batch_shape& batch) const {
     const regime kind = regime::of(batch, memory_.device());
@@ -132,6 +137,22 @@ class lowered_model {
   }
 
  private:
+  [[nodiscard]] int arenas() const { return rules_.share.overlaps ? 2 : 1; }
+
+  [[gnu::cold]] void check_share(const model_survey& survey, std::string_view family) {
+    const model_share& share = rules_.share;
+    bool splits = share.tensor_ranks == 1;
+    for (const routed_op& op : survey.ops) {
+      rules_.layers = std::max(rules_.layers, op.layer + 1);
+      splits = splits || (op.layer >= 0 && op.is_summed);
+    }
+    require(splits, "{} cannot be split among tensor ranks: the linears of its layers declare no split",
+            family);
+    require(share.stages == 1 || share.stages <= rules_.layers,
+            "{} has {} layers, too few for {} pipeline stages", family, rules_.layers, share.stages);
+    require(!share.overlaps || !memory_.device().on_gpu, "two-batch overlap is not implemented for the GPU");
+  }
+
   [[gnu::cold]] void choose_kernels(const model_survey& survey, const model_definition& definition,
                                     const load_options& options) {
     routes_ = survey.ops;
@@ -233,10 +254,10 @@ class lowered_model {
   }
 
   [[gnu::cold]] void lower_all() {
-    for (int i = 0; i < regime::count; ++i) {
-      const regime kind = regime::at(i);
+    for (int i = 0; i < regime::count * arenas(); ++i) {
+      const regime kind = regime::at(i % regime::count);
       if (kind.one_token ? rules_.choices.compile_mode : !kind.few_tokens || memory_.device().few_tokens > 0)
-        lower(memory_, twin_, kind, plans_.at(i), {taps_});
+        lower(memory_, twin_, kind, plans_.at(i), {.keys = taps_, .arena = i / regime::count});
     }
   }
 
@@ -248,7 +269,7 @@ class lowered_model {
   routing rules_;
   std::vector<routed_op> routes_;
   std::vector<routed_op> single_routes_;  ///< For one token, in compile mode.
-  std::array<plan, regime::count> plans_;
+  std::vector<plan> plans_ = std::vector<plan>(regime::count * arenas());
   model_info info_;
 };
 

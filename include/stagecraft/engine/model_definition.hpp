@@ -32,7 +32,8 @@ struct model_survey {
 
   [[gnu::cold]] model_survey(const model_definition& definition, const target& device,
                              const load_options& options, regime kind = {})
-      : rules{definition.backend, options.ops, options.edits}, memory(device, {1, 1, 1, 1, 64}) {
+      : rules{definition.backend, options.ops, options.edits, options.share},
+        memory(device, {1, 1, 1, 1, 64}) {
     plan discarded;
     resources twin = memory;
     plan_builder builder(discarded, memory, twin, kind, rules, {}, {});

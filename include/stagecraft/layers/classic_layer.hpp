@@ -28,12 +28,14 @@ layer_norm<In, Out> classic_norm(const classic_config& c, const weights& w) {
 /// and below, `w` is the layer's weights.
 template <fixed_string In, fixed_string Residual, fixed_string Out, class Attend>
 auto classic_attention(const classic_config& c, const weights& w, const classic_names& names, Attend attend) {
-  const linear_options options{.bias = c.attention_bias, .transposed = c.transposed};
+  const linear_options options{
+      .bias = c.attention_bias, .transposed = c.transposed, .split = by_heads(c.attention)};
   linear_options packed = options;
   if (c.grouped_qkv) packed.rows = {.kv_heads = c.attention.kv_heads, .head_size = c.attention.head_size};
   return sequence(names.separate_qkv ? linear<In, "qkv">(w[names.qkv], separate_qkv(c.attention), options)
                                      : linear<In, "qkv">(w[names.qkv], c.attention.qkv_width(), packed),
-                  std::move(attend), linear<"attended", "mixed">(w[names.output], c.hidden_size, options),
+                  std::move(attend),
+                  linear<"attended", "mixed">(w[names.output], c.hidden_size, options.with(by_inputs)),
                   add<Residual, "mixed", Out>());
 }
 
@@ -41,9 +43,9 @@ auto classic_attention(const classic_config& c, const weights& w, const classic_
 template <fixed_string In, fixed_string Residual, fixed_string Out>
 auto classic_mlp(const classic_config& c, const weights& w, const classic_names& names) {
   const linear_options options{.bias = c.mlp_bias, .transposed = c.transposed};
-  return sequence(linear<In, "mlp.up">(w[names.up], c.intermediate_size, options),
+  return sequence(linear<In, "mlp.up">(w[names.up], c.intermediate_size, options.with(by_outputs)),
                   element_wise<"mlp.up", "mlp.activated">(c.hidden_act),
-                  linear<"mlp.activated", "mlp.down">(w[names.down], c.hidden_size, options),
+                  linear<"mlp.activated", "mlp.down">(w[names.down], c.hidden_size, options.with(by_inputs)),
                   add<Residual, "mlp.down", Out>());
 }
 

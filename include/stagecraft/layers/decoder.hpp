@@ -19,7 +19,10 @@ template <fixed_string Out>
 linear<"normed", Out> lm_head(const decoder_config& c, const weights& embeddings) {
   return {c.tie_word_embeddings ? embeddings : weights()["lm_head"],
           c.vocab_size,
-          {.bias = c.head_bias, .fp32_output = true, .rows = {.unit_length = c.unit_head_rows}}};
+          {.bias = c.head_bias,
+           .fp32_output = true,
+           .rows = {.unit_length = c.unit_head_rows},
+           .split = by_vocabulary}};
 }
 
 /// A whole model, from "tokens" to "next_tokens".

@@ -80,12 +80,12 @@ auto gemma_layer(const std::derived_from<gemma_config> auto& c, const weights& w
       gemma_norm<In, "attention.normed">(c, w["input_layernorm"]), qkv_projection<"attention.normed">(c, w),
       gemma_attention<"attention.attended">(c, w, layer),
       linear<"attention.attended", "attention.mixed">(w["self_attn.o_proj"], c.hidden_size,
-                                                      {.bias = c.attention_bias}),
+                                                      {.bias = c.attention_bias, .split = by_inputs}),
       gemma_norm<"attention.mixed", "attention.scaled">(c, w["post_attention_layernorm"]),
       add<In, "attention.scaled", "middle">(),
       gemma_norm<"middle", "mlp.normed">(c, w["pre_feedforward_layernorm"]),
       gate_up_projection<"mlp.normed">(c, w), pair_wise<"mlp.gate_up", "mlp.gated">({c.hidden_act}),
-      linear<"mlp.gated", "mlp.down">(w["mlp.down_proj"], c.hidden_size),
+      linear<"mlp.gated", "mlp.down">(w["mlp.down_proj"], c.hidden_size, {.split = by_inputs}),
       gemma_norm<"mlp.down", "mlp.scaled">(c, w["post_feedforward_layernorm"]),
       add<"middle", "mlp.scaled", Out>());
 }

@@ -28,7 +28,8 @@ class attention : public tensor_op<"attention", role::attention, Out, In> {
     heads_call call{.input = input};
     detail::agree_on_heads("attention", call, shape_);
     call.cache = plan.cache(
-        {shape_.heads, shape_.kv_heads, round_up(shape_.head_size, plan.device().head_multiple)}, true);
+        {call.shape.heads, call.shape.kv_heads, round_up(shape_.head_size, plan.device().head_multiple)},
+        true);
     return call;
   }
 
@@ -43,14 +44,19 @@ class attention : public tensor_op<"attention", role::attention, Out, In> {
  private:
   template <class Plan, class Hooks>
   tensor launch(Plan& plan, const heads_call& heads, const Hooks& hooks) const {
-    const tensor output = plan.allocate(shape_.query_width(), row_kind::tokens, heads.input.type);
-    attention_call<Hooks> call{heads.input, shape_, heads.cache, output, hooks, scale_};
+    const head_shape& shape = heads.shape;
+    const tensor output = plan.allocate(shape.query_width(), row_kind::tokens, heads.input.type);
+    attention_call<Hooks> call{heads.input, shape, heads.cache, output, hooks, scale_};
+    if (heads.input.share == row_share::heads) {
+      plan.writes_share(row_share::slice);
+      start_at_head(call.variant, plan.share().tensor_rank * shape.heads);
+    }
     const bool on_gpu = plan.device().on_gpu;
     if (on_gpu) {
       call.partials = static_cast<float*>(
-          plan.scratch(gpu_layout::attention_partials(shape_, plan.limits()) * sizeof(float)));
+          plan.scratch(gpu_layout::attention_partials(shape, plan.limits()) * sizeof(float)));
       call.counters = static_cast<unsigned*>(
-          plan.zeros(gpu_layout::attention_counters(shape_, plan.limits()) * sizeof(unsigned)));
+          plan.zeros(gpu_layout::attention_counters(shape, plan.limits()) * sizeof(unsigned)));
     }
     if constexpr (Plan::fuses) {
       // With one new token in each sequence, no query needs a key that another block appends.
@@ -59,7 +65,7 @@ class attention : public tensor_op<"attention", role::attention, Out, In> {
         return output;
       }
     }
-    call.input = detail::launch_heads(plan, heads, on_gpu ? shape_.query_width() : heads.input.width);
+    call.input = detail::launch_heads(plan, heads, on_gpu ? shape.query_width() : heads.input.width);
     plan.launch(call);
     return output;
   }

@@ -44,6 +44,7 @@ class element_wise : public tensor_op<"element_wise", role::element_wise, Out, I
 template <fixed_string In, fixed_string Out, class Function>
 struct lone_element_wise : element_wise<In, Out, Function> {
   static constexpr role fusion_role = role::alone;
+  static constexpr bool takes_shares = true;
 
   explicit lone_element_wise(Function function) : element_wise<In, Out, Function>(function) {}
 };

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "stagecraft/dispatch/model_op.hpp"
+#include "stagecraft/dispatch/model_share.hpp"
 #include "stagecraft/kernels/cpu/rows.hpp"
 #ifdef __CUDACC__
 #include "stagecraft/kernels/cuda/rows.cuh"
@@ -19,11 +20,17 @@ class embedding : public model_op<"embedding", role::alone, key<Out, tensor>, ke
       : weights_(std::move(w)), rows_(rows), width_(width), skipped_(skipped) {}
 
   tensor lower(auto& plan, token_ids /*tokens*/) const {
-    const weight_view table = plan.weight(
-        {{{weights_["weight"].name(), rows_, {.skipped = skipped_}}}, width_, weight_layout::matrix},
-        weight_use::lookup);
+    weight_request table{
+        {{weights_["weight"].name(), rows_, {.skipped = skipped_}}}, width_, weight_layout::matrix};
+    const model_share& share = plan.share();
+    int first_id = 0;
+    if (!ByPosition && share.splits_tensors()) {
+      table.parts.front().keep({share.vocabulary(rows_)}, share.vocabulary_rows(rows_));
+      first_id = share.vocabulary(rows_).first;
+      plan.sum_over_ranks();
+    }
     const tensor output = plan.allocate(width_, row_kind::tokens, plan.device().type);
-    plan.launch(embedding_call{table, ByPosition, output});
+    plan.launch(embedding_call{plan.weight(table, weight_use::lookup), ByPosition, output, first_id});
     return output;
   }
 

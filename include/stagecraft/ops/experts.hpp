@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "stagecraft/dispatch/model_op.hpp"
+#include "stagecraft/dispatch/model_share.hpp"
 #include "stagecraft/kernels/common/gpu_layout.hpp"
 #include "stagecraft/kernels/cpu/experts.hpp"
 #ifdef __CUDACC__
@@ -59,19 +60,31 @@ class experts : public tensor_op<"experts", role::alone, Out, In, Routes> {
                     std::int64_t{count_} * (width_ > input.width ? width_ : input.width), 1, most_rows);
     weight_request gate_up{{}, input.width, weight_layout::paired_matrix, false, experts_call::row_multiple};
     weight_request down{{}, width_, weight_layout::matrix, false, experts_call::row_multiple};
-    add_parts(gate_up, names_.gate, width_);
-    add_parts(gate_up, names_.up, width_);
-    add_parts(down, names_.down, input.width);
+    const model_share& share = plan.share();
+    const row_range held =
+        share.whole_experts ? share.slice(count_, weights_.name(), "experts") : row_range{0, count_};
+    const row_range own =
+        share.whole_experts ? row_range{0, width_} : share.slice(width_, weights_.name(), "activations each");
+    add_parts(gate_up, names_.gate, held, width_);
+    add_parts(gate_up, names_.up, held, width_);
+    add_parts(down, names_.down, held, input.width);
+    if (share.splits_tensors()) {
+      for (weight_part& part : gate_up.parts) part.keep({own});
+      down.keep_columns(own, width_);
+      plan.sum_over_ranks();
+    }
     plan.reads_part_of_weights(1.0 * chosen / count_);
     const tensor output = plan.allocate_like(input);
     plan.launch(experts_call{.input = input,
                              .routes = routes,
-                             .experts = count_,
-                             .width = width_,
+                             .experts = held.count,
+                             .first_expert = held.first,
+                             .other_experts = count_ - held.count,
+                             .width = own.count,
                              .function = function_,
                              .gate_up = plan.weight(gate_up, weight_use::product),
                              .down = plan.weight(down, weight_use::product),
-                             .activated = plan.allocate(chosen * width_, input.rows, input.type),
+                             .activated = plan.allocate(chosen * own.count, input.rows, input.type),
                              .results = plan.allocate(chosen * input.width, input.rows, input.type),
                              .sorting = plan.device().on_gpu ? plan.scratch(gpu_layout::sorting_bytes(
                                                                    plan.limits().tokens * chosen, count_))
@@ -83,8 +96,9 @@ class experts : public tensor_op<"experts", role::alone, Out, In, Routes> {
  private:
   static constexpr int most_rows = 1 << 24;
 
-  void add_parts(weight_request& request, std::string_view child, int rows) const {
-    for (int i = 0; i < count_; ++i) request.parts.push_back({weights_[i][child]["weight"].name(), rows});
+  void add_parts(weight_request& request, std::string_view child, row_range held, int rows) const {
+    for (int i = held.first; i < held.first + held.count; ++i)
+      request.parts.push_back({weights_[i][child]["weight"].name(), rows});
   }
 
   weights weights_;

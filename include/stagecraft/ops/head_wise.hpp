@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include "stagecraft/dispatch/model_op.hpp"
+#include "stagecraft/dispatch/model_share.hpp"
 #include "stagecraft/kernels/cpu/heads.hpp"
 #ifdef __CUDACC__
 #include "stagecraft/kernels/cuda/heads.cuh"
@@ -13,8 +14,9 @@ namespace stagecraft {
 namespace detail {
 
 /// Adds an operation's idea of the heads to a call, whose rows hold queries, then keys, then values.
-inline void agree_on_heads(std::string_view op, heads_call& call, const head_shape& shape) {
-  require_head_ratio(op, shape);
+inline void agree_on_heads(std::string_view op, heads_call& call, const head_shape& all) {
+  require_head_ratio(op, all);
+  const head_shape shape = heads_of_rank(all, call.input.ranks);
   require(call.input.width == shape.qkv_width(),
           "{}: the input width is {}; {} query and {} KV heads of {} need {}", op, call.input.width,
           shape.heads, shape.kv_heads, shape.head_size, shape.qkv_width());

@@ -6,6 +6,7 @@
 
 #include "stagecraft/dispatch/model_op.hpp"
 #include "stagecraft/kernels/cpu/linear.hpp"
+#include "stagecraft/ops/linear_split.hpp"
 #ifdef __CUDACC__
 #include "stagecraft/kernels/cuda/linear.cuh"
 #endif
@@ -23,6 +24,11 @@ struct linear_options {
   bool transposed = false;   ///< The checkpoint holds [inputs, outputs], as GPT-2's does.
   bool fp32_output = false;  ///< For logits.
   row_arrangement rows = {};
+  linear_split split = {};
+
+  [[nodiscard]] linear_options with(const linear_split& how) const {
+    return {bias, transposed, fp32_output, rows, how};
+  }
 };
 
 /// Multiplies each row by `weight` [outputs, inputs], summing in fp32. Several projections of one input are
@@ -40,13 +46,20 @@ class linear : public tensor_op<"linear", role::linear, Out, In> {
 
   tensor lower(auto& plan, const tensor& input) const { return emit(plan, describe(plan, input)); }
 
+  /// What follows needs the rows that the ranks' transfer makes.
+  [[nodiscard]] bool stands_alone(const auto& plan) const {
+    return options_.split.ends_in_transfer() && plan.share().splits_tensors();
+  }
+
   linear_call<> describe(auto& /*plan*/, const tensor& input) const { return {.input = input}; }
 
   template <class Tail>
   tensor emit(auto& plan, linear_call<Tail> call) const {
-    const weight_request matrix{matrices_, call.input.width,
-                                call.tail.paired ? weight_layout::paired_matrix : weight_layout::matrix,
-                                options_.transposed};
+    weight_request matrix{matrices_, call.input.width,
+                          call.tail.paired ? weight_layout::paired_matrix : weight_layout::matrix,
+                          options_.transposed};
+    weight_request bias{options_.bias ? biases_ : std::vector<weight_part>()};
+    if (plan.share().splits_tensors()) detail::split_linear(plan, options_.split, call.input, matrix, bias);
     const bool reorders = plan.is_reordered(matrix);
     if (call.norm.enabled &&
         (reorders || !plan.kind().few_tokens || call.input.width > plan.device().widest_fused_norm)) {
@@ -56,7 +69,7 @@ class linear : public tensor_op<"linear", role::linear, Out, In> {
     }
     if (reorders) call.reordered = plan.allocate_like(call.input).data;
     call.weight = plan.weight(matrix, use_on(call.input));
-    if (options_.bias) call.bias = plan.weight({biases_}).data;
+    if (!bias.parts.empty()) call.bias = plan.weight(bias).data;
     const tensor product{nullptr, call.weight.rows,
                          options_.fp32_output ? element_type::f32 : call.input.type, call.input.rows};
     call.output = plan.allocate(call.tail.output_width(product), product.rows, product.type);

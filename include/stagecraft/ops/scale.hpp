@@ -9,6 +9,8 @@ namespace stagecraft {
 template <fixed_string In, fixed_string Out>
 class scale_by : public tensor_op<"scale_by", role::alone, Out, In> {
  public:
+  static constexpr bool takes_shares = true;
+
   explicit scale_by(float factor) : factor_(factor) {}
 
   tensor lower(auto& plan, const tensor& input) const {

@@ -58,6 +58,17 @@ STAGECRAFT_HOST_DEVICE int first_key_of([[maybe_unused]] const Variant& variant,
   }
 }
 
+/// A tensor rank numbers its heads from 0. `start_at_head(first)`, on the host, says which of the model's
+/// that is. A variant whose hooks are given a head cannot be split without it.
+template <class Variant>
+void start_at_head([[maybe_unused]] Variant& variant, [[maybe_unused]] int first) {
+  if constexpr (requires { variant.start_at_head(first); }) {
+    variant.start_at_head(first);
+  } else if constexpr (changes_scores<Variant> || has_sink<Variant>) {
+    fail("attention cannot be split among tensor ranks: its variant has no start_at_head(int)");
+  }
+}
+
 struct causal {};
 
 /// A query sees `size` keys, its own included.
@@ -92,6 +103,7 @@ class soft_cap {
 #endif
     return cap_ * bent;
   }
+  void start_at_head(int /*first*/) {}
 
  private:
   float cap_;
@@ -108,14 +120,17 @@ class alibi {
   }
 
   [[nodiscard]] STAGECRAFT_HOST_DEVICE float slope(int head) const {
+    head += first_head_;
     const int steps = head < power_ ? 2 * (head + 1) : (2 * (head - power_)) + 1;
     return exp2f(fmaf(step_, static_cast<float>(steps), log_factor_));
   }
   [[nodiscard]] STAGECRAFT_HOST_DEVICE float score(float scaled, const score_place& place) const {
     return fmaf(slope(place.head), place.distance, scaled);
   }
+  void start_at_head(int first) { first_head_ = first; }
 
  private:
+  int first_head_ = 0;
   int power_ = 1;  ///< The largest power of two up to the number of heads.
   float step_ = 0;
   float log_factor_;
@@ -126,6 +141,7 @@ struct sinks {
   const float* scores = nullptr;
 
   [[nodiscard]] STAGECRAFT_HOST_DEVICE float sink(int head) const { return scores[head]; }
+  void start_at_head(int first) { scores = scores == nullptr ? nullptr : scores + first; }
 };
 
 /// Two variants at once; `first` changes a score before `second` does. At most one may have a sink.
@@ -155,6 +171,10 @@ struct both {
     } else {
       return second.sink(head);
     }
+  }
+  void start_at_head(int head) {
+    stagecraft::start_at_head(first, head);
+    stagecraft::start_at_head(second, head);
   }
 };
 

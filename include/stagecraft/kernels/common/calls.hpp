@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string_view>
 
+#include "stagecraft/core/batch.hpp"
 #include "stagecraft/core/tensor.hpp"
 #include "stagecraft/core/weight.hpp"
 #include "stagecraft/kernels/common/epilogue.hpp"
@@ -16,6 +17,13 @@ struct embedding_call {
   weight_view table;
   bool by_position = false;
   tensor output;
+  int first_id = 0;  ///< Of a tensor rank's part of the table.
+
+  /// Negative for a token that another rank holds, whose output is zeros.
+  [[nodiscard]] STAGECRAFT_HOST_DEVICE int row_of(const batch_view& batch, int token) const {
+    const int row = by_position ? batch.positions[token] : batch.id(token) - first_id;
+    return row < table.rows ? row : -1;
+  }
 };
 
 /// Copies the row of each token that has an output.

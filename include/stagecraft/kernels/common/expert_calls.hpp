@@ -58,8 +58,10 @@ struct experts_call {
 
   tensor input = {};
   tensor routes = {};
-  int experts = 0;
-  int width = 0;  ///< Of one expert's activations.
+  int experts = 0;        ///< That this rank holds,
+  int first_expert = 0;   ///< from this one on.
+  int other_experts = 0;  ///< That other ranks hold. Routes to them add nothing.
+  int width = 0;          ///< Of one expert's activations.
   activation function = {};
   weight_view gate_up = {};  ///< Paired: every expert's gate, then every expert's up.
   weight_view down = {};
@@ -75,13 +77,20 @@ struct experts_call {
     return expert * round_up(input.width, row_multiple);
   }
 
+  /// A choice's place among this rank's experts; negative if another holds it.
+  [[nodiscard]] int held_expert(int row, int choice) const {
+    const int expert = route_row(routes, row).expert(choice) - first_expert;
+    return expert < experts ? expert : -1;
+  }
+
   /// Throws if a route on the host names an expert that is not there.
   void check_routes(int rows) const {
     for (int row = 0; row < rows; ++row) {
       const route_row own(routes, row);
       for (int i = 0; i < own.count; ++i)
-        require(own.experts[i] >= 0 && own.experts[i] < static_cast<float>(experts),
-                "experts: a route names expert {}, but there are {}", own.experts[i], experts);
+        require(own.experts[i] >= 0 && own.experts[i] < static_cast<float>(experts + other_experts),
+                "experts: a route names expert {}, but there are {}", own.experts[i],
+                experts + other_experts);
     }
   }
 };

@@ -74,11 +74,16 @@ class grouped_experts {
   void sort() const {
     std::fill_n(starts_, call_.experts + 1, 0);
     for (int row = 0; row < rows_; ++row) {
-      for (int i = 0; i < chosen_; ++i) ++starts_[route_row(call_.routes, row).expert(i)];
+      for (int i = 0; i < chosen_; ++i) {
+        place(row, i) = call_.held_expert(row, i);
+        if (place(row, i) >= 0) ++starts_[place(row, i)];
+      }
     }
     for (int expert = 0; expert < call_.experts; ++expert) starts_[expert + 1] += starts_[expert];
     for (int row = rows_; row-- > 0;) {
-      for (int i = 0; i < chosen_; ++i) place(row, i) = --starts_[route_row(call_.routes, row).expert(i)];
+      for (int i = 0; i < chosen_; ++i) {
+        if (place(row, i) >= 0) place(row, i) = --starts_[place(row, i)];
+      }
     }
   }
 
@@ -86,6 +91,7 @@ class grouped_experts {
     on_.parallel_rows(rows_, call_.results.width, [&](carver& /*memory*/) {
       return [&](int row) {
         for (int i = 0; i < chosen_; ++i) {
+          if (place(row, i) < 0) continue;
           std::memcpy(routines::address(sorted_, place(row, i), 0), routines::address(call_.input, row, 0),
                       size_of(sorted_.type) * sorted_.width);
         }
@@ -116,7 +122,7 @@ class grouped_experts {
     for (int expert = 0; expert < call_.experts; ++expert) {
       const int rows = starts_[expert + 1] - starts_[expert];
       if (rows == 0) continue;
-      const int threads = ceil_div(on_.threads() * rows, rows_ * chosen_);
+      const int threads = ceil_div(on_.threads() * rows, starts_[call_.experts]);
       const group& next =
           *new (end++) group(product_of(expert, input, all, output), on_, rows, threads, tasks);
       tasks = next.end_task();
@@ -143,6 +149,7 @@ class grouped_experts {
       return [&, sums = memory.take(width), values = memory.take(width)](int row) {
         std::fill_n(sums, round_up(width, chunk_columns), 0.0F);
         for (int i = 0; i < chosen_; ++i) {
+          if (place(row, i) < 0) continue;
           on_.math.load(sorted_, place(row, i), 0, width, values);
           on_.math.blend(sums, 1, values, route_row(call_.routes, row).shares[i], width);
         }
@@ -158,7 +165,7 @@ class grouped_experts {
   tensor sorted_;  ///< The inputs in the order of their experts, and later the results.
   tensor activated_;
   int* starts_;  ///< Each expert's first sorted row.
-  int* places_;  ///< The sorted row of each row's each choice.
+  int* places_;  ///< The sorted row of each row's each choice; negative for another rank's.
   group* groups_;
 };
 

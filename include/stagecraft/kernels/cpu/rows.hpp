@@ -9,8 +9,8 @@
 namespace stagecraft {
 namespace cpu_kernels {
 
-inline int row_to_look_up(const embedding_call& call, const step& on, int token) {
-  return call.by_position ? on.batch.positions[token] : on.batch.id(token);
+inline void write_zeros(const tensor& output, int token) {
+  std::memset(routines::address(output, token, 0), 0, size_of(output.type) * output.width);
 }
 
 inline void look_up_coded(const embedding_call& call, const step& on) {
@@ -18,8 +18,10 @@ inline void look_up_coded(const embedding_call& call, const step& on) {
   const coded_rows shape = call.table.coding.shape(1, call.table.columns);
   on.parallel_rows(on.batch.tokens, shape.columns, [&](carver& memory) {
     return [&, room = memory.take<std::byte>(shape.bytes()), values = memory.take(shape.columns)](int token) {
+      const int row = call.row_of(on.batch, token);
+      if (row < 0) return write_zeros(call.output, token);
       const coded_rows codes = shape.placed_at(room);
-      load_coded_row(table, row_to_look_up(call, on, token), codes, on.math);
+      load_coded_row(table, row, codes, on.math);
       decode_row(*call.table.coding.format, codes, 0, values);
       on.math.store(values, call.output.width, call.output, token, 0);
     };
@@ -31,8 +33,9 @@ inline void look_up(const embedding_call& call, const step& on) {
   const packed_matrix table(call.table.data, call.table.columns, call.output.type);
   on.parallel_rows(on.batch.tokens, call.output.width, [&](carver& /*memory*/) {
     return [&](int token) {
-      table.get_row(row_to_look_up(call, on, token), call.output.width,
-                    routines::address(call.output, token, 0));
+      const int row = call.row_of(on.batch, token);
+      if (row < 0) return write_zeros(call.output, token);
+      table.get_row(row, call.output.width, routines::address(call.output, token, 0));
     };
   });
 }

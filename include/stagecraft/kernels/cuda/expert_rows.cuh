@@ -14,30 +14,36 @@ namespace stagecraft::cuda_kernels {
 
 struct expert_picks {
   tensor routes;
-  int experts;
+  int experts;  ///< This and the next two are those of `experts_call`.
+  int first_expert = 0;
+  int other_experts = 0;
 
   [[nodiscard]] __host__ __device__ int per_row() const { return routes.width / 2; }
 
   /// An index that is out of range becomes a valid one, and gets a share of NaN.
-  [[nodiscard]] __device__ int expert(int pick) const {
-    return min(max(static_cast<int>(__ldcg(row_of(pick).experts + (pick % per_row()))), 0), experts - 1);
+  [[nodiscard]] __device__ int expert(int pick) const { return min(max(named(pick), 0), experts - 1); }
+  [[nodiscard]] __device__ bool is_elsewhere(int pick) const {
+    return other_experts > 0 && named(pick) != expert(pick);
   }
   [[nodiscard]] __device__ float share(int row, int choice) const {
     const route_row own(routes, row);
     const float index = own.experts[choice];
     const float share = own.shares[choice];
-    return index >= 0 && index < static_cast<float>(experts) ? share : NAN;
+    return index >= 0 && index < static_cast<float>(experts + other_experts) ? share : NAN;
   }
 
  private:
   [[nodiscard]] __device__ route_row row_of(int pick) const { return {routes, pick / per_row()}; }
+  [[nodiscard]] __device__ int named(int pick) const {
+    return static_cast<int>(__ldcg(row_of(pick).experts + (pick % per_row()))) - first_expert;
+  }
 };
 
 /// The picks in the order of their experts. Among one expert's the order may vary, which changes no result.
 struct sorted_picks {
   int* run_count;
   gpu_layout::token_run* runs;
-  int* places;  ///< Of each pick.
+  int* places;  ///< Of each pick; negative for another rank's.
 
   /// Takes `gpu_layout::sorting_bytes`.
   sorted_picks(void* memory, int picks, int experts)
@@ -60,7 +66,7 @@ __global__ __launch_bounds__(Threads) void sort_picks_kernel(const __grid_consta
   __syncthreads();
   wait_for_inputs();
   for (int pick = thread_index(); pick < count; pick += Threads)
-    sorted.places[pick] = atomicAdd(&tallies[picks.expert(pick)], 1);
+    sorted.places[pick] = picks.is_elsewhere(pick) ? -1 : atomicAdd(&tallies[picks.expert(pick)], 1);
 
   std::uint64_t earlier = 0;  // Runs in the high half, and picks in the low.
   for (int first = 0; first < picks.experts; first += Threads) {
@@ -81,7 +87,7 @@ __global__ __launch_bounds__(Threads) void sort_picks_kernel(const __grid_consta
   if (thread_index() == 0) *sorted.run_count = static_cast<int>(earlier >> 32U);
   __syncthreads();
   for (int pick = thread_index(); pick < count; pick += Threads)
-    sorted.places[pick] += tallies[picks.expert(pick)];
+    sorted.places[pick] += picks.is_elsewhere(pick) ? 0 : tallies[picks.expert(pick)];
 }
 
 /// Copies each row to the places of its picks. Here and below, the grid is (rows, runs of vectors).
@@ -95,9 +101,10 @@ __global__ __launch_bounds__(Threads) void spread_rows_kernel(tensor input, int 
   if (column >= input.width) return;
   const uint4 values = *reinterpret_cast<const uint4*>(input.row<std::uint16_t>(row) + column);
 #pragma unroll 4
-  for (int choice = 0; choice < per_row; ++choice)
-    *reinterpret_cast<uint4*>(output.row<std::uint16_t>(__ldcg(places + (row * per_row) + choice)) + column) =
-        values;
+  for (int choice = 0; choice < per_row; ++choice) {
+    const int place = __ldcg(places + (row * per_row) + choice);
+    if (place >= 0) *reinterpret_cast<uint4*>(output.row<std::uint16_t>(place) + column) = values;
+  }
 }
 
 /// Adds the results of each row's picks, in order. Without `places` they are not sorted.
@@ -120,8 +127,10 @@ __global__ __launch_bounds__(Threads) void blend_rows_kernel(tensor results,
       const int choice = min(first + i, picks.per_row() - 1);
       const int pick = (row * picks.per_row()) + choice;
       shares[i] = picks.share(row, choice);
-      loaded[i] =
-          *reinterpret_cast<const uint4*>(results.row<T>(places != nullptr ? places[pick] : pick) + column);
+      loaded[i] = picks.is_elsewhere(pick)
+                      ? uint4{}
+                      : *reinterpret_cast<const uint4*>(
+                            results.row<T>(places != nullptr ? places[pick] : pick) + column);
     }
 #pragma unroll
     for (int i = 0; i < together; ++i) {

@@ -62,14 +62,15 @@ void launch_experts(const experts_call& call, const step& on) {
   constexpr int row_threads = 64;
   constexpr int sort_threads = 512;
   launcher& queue = *on.queue;
-  const expert_picks picks{call.routes, call.experts};
+  const expert_picks picks{call.routes, call.experts, call.first_expert, call.other_experts};
   const int rows = on.batch.rows_of(call.input);
   const int count = rows * picks.per_row();
   const tensor activated{call.activated.data, call.width, call.input.type};
   const tensor results{call.results.data, call.input.width, call.input.type};
   const launch_shape each_vector{dim3(rows, ceil_div(results.width, 8 * row_threads)), row_threads};
   // While picks seldom share an expert, reading its weights for each costs less than sorting.
-  const bool sorts = rows > 1 && (rows > gpu_layout::few_tokens || 2 * count > call.experts);
+  const bool sorts =
+      rows > 1 && (rows > gpu_layout::few_tokens || 2 * count > call.experts + call.other_experts);
   const std::array products{expert_product{{.input = sorts ? results : call.input,
                                             .weight = call.gate_up,
                                             .tail = {.paired = true, .binary = {call.function}},
@@ -79,7 +80,7 @@ void launch_experts(const experts_call& call, const step& on) {
                                            call.first_down_row(1) / gpu_layout::tile_rows}};
 
   const sorted_picks sorted(call.sorting, count, call.experts);
-  const int longest = run_length_for<T>(count, call.experts, queue);
+  const int longest = run_length_for<T>(count, call.experts + call.other_experts, queue);
   if (sorts) {
     queue.launch(sort_picks_kernel<sort_threads>, {dim3(1), sort_threads, call.experts * int{sizeof(int)}},
                  picks, count, longest, sorted);

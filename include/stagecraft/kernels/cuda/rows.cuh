@@ -25,11 +25,12 @@ __global__ __launch_bounds__(row_threads) void embedding_kernel(const __grid_con
   let_next_kernel_start();
   const int token = static_cast<int>(blockIdx.x);
   const int column = (static_cast<int>(blockIdx.y) * row_threads) + thread_index();
-  const int row = call.by_position ? batch.positions[token] : batch.id(token);
+  const int row = call.row_of(batch, token);
   const bool valid = column < call.output.width;
   const Bits value =
-      valid ? static_cast<const Bits*>(call.table.data)[gpu_layout::packed_index(call.table, row, column)]
-            : 0;
+      valid && row >= 0
+          ? static_cast<const Bits*>(call.table.data)[gpu_layout::packed_index(call.table, row, column)]
+          : 0;
   wait_for_inputs();
   if (valid) call.output.row<Bits>(token)[column] = value;
 }
@@ -45,7 +46,8 @@ __global__ __launch_bounds__(row_threads) void coded_embedding_kernel(
   const int chunks = chunks_of(call.output.width);
   const int chunk =
       min(((static_cast<int>(blockIdx.y) * row_threads) + thread_index()) / warp_size, chunks - 1);
-  const int row = call.by_position ? batch.positions[token] : batch.id(token);
+  const int held = call.row_of(batch, token);
+  const int row = max(held, 0);
   const std::byte* const stored = static_cast<const std::byte*>(call.table.data) +
                                   (((std::int64_t{row / tile_rows} * chunks) + chunk) * access.bytes);
   chunk_operands values;
@@ -57,7 +59,7 @@ __global__ __launch_bounds__(row_threads) void coded_embedding_kernel(
     const operand_site site{i};
     const int column = (chunk * chunk_columns) + site.column();
     if (site.row() == row % tile_rows && column < call.output.width)
-      *reinterpret_cast<std::uint32_t*>(call.output.row<T>(token) + column) = site.in(values);
+      *reinterpret_cast<std::uint32_t*>(call.output.row<T>(token) + column) = held < 0 ? 0 : site.in(values);
   }
 }
 

@@ -32,9 +32,11 @@ inline void apply_experts(const experts_call& call, const step& on) {
     vector_view output = row_of(call.output, row);
     output.setZero();
     for (int choice = 0; choice < routes.count; ++choice) {
-      const int gate = call.first_gate_row(routes.expert(choice));
+      const int expert = call.held_expert(row, choice);
+      if (expert < 0) continue;
+      const int gate = call.first_gate_row(expert);
       const int up = gate + (call.gate_up.rows / 2);
-      const int down = call.first_down_row(routes.expert(choice));
+      const int down = call.first_down_row(expert);
       for (int i = 0; i < call.width; ++i) {
         activated[i] = call.function(matrix_of(call.gate_up).row(gate + i).dot(input)) *
                        matrix_of(call.gate_up).row(up + i).dot(input);

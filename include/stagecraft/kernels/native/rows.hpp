@@ -9,8 +9,9 @@ inline auto kernel_for(native /*backend*/, const embedding_call& /*call*/) {
   return [](const embedding_call& call, const native::step& step) {
     using namespace native_kernels;
     for (int token = 0; token < step.batch.tokens; ++token) {
-      const int index = call.by_position ? step.batch.positions[token] : step.batch.id(token);
-      row_of(call.output, token) = matrix_of(call.table).row(index);
+      const int index = call.row_of(step.batch, token);
+      if (index < 0) row_of(call.output, token).setZero();
+      if (index >= 0) row_of(call.output, token) = matrix_of(call.table).row(index);
     }
   };
 }
