@@ -36,14 +36,18 @@ inline std::vector<token_id> read_end_tokens(const std::filesystem::path& folder
   return (generation.has("eos_token_id") ? generation : file).token_ids("eos_token_id");
 }
 
+inline void warn_of_idle_adapter(const std::filesystem::path& folder, const load_options& options) {
+  if (options.adapter.empty() && is_present(folder / "adapter_config.json"))
+    options.events.warn(folder.string() +
+                        " also holds an adapter, which is merged only if it is given as one");
+}
+
 inline language_model load_folder(const std::vector<family_entry>& families,
                                   const std::filesystem::path& folder, const load_options& options) {
   const config file = read_model_config(folder);
   const family_entry family = find_family(file, families);
   std::vector<token_id> end_tokens = read_end_tokens(folder, file, options.events);
-  if (options.adapter.empty() && is_present(folder / "adapter_config.json"))
-    options.events.warn(folder.string() +
-                        " also holds an adapter, which is merged only if it is given as one");
+  warn_of_idle_adapter(folder, options);
   const std::unique_ptr<tensor_source> checkpoint = open_checkpoint(folder);
   auto vocabulary = std::async(options.threads == 1 ? std::launch::deferred : std::launch::async,
                                [&]() -> std::optional<tokenizer> {

@@ -73,6 +73,11 @@ struct model_info {
   /// Whether a position may be run again with another token. An operation's state for each page forbids it.
   bool rewinds = true;
   std::vector<std::string_view> formats = {};  ///< Those that some of its matrices are in, sorted.
+  /// Of a pipeline. With several, queued steps run side by side, and none takes an id that is `sampled_at`.
+  int stages = 1;
+
+  /// Whether a step may take a token that the one before is still drawing.
+  [[nodiscard]] bool feeds_back() const { return queue_depth > 1 && stages == 1; }
 };
 
 /// A loaded model of any family on any back end. One thread at a time may use it.

@@ -124,6 +124,9 @@ class batch_packer {
     out.put(start, static_cast<int>(out.lists));
   }
 
+  /// For one that only measures: how many outputs the next step's ids may stand for.
+  void follow(int outputs) { previous_outputs_ = outputs; }
+
   /// Writes what `model::draw` is given to the block, and returns the part that changed.
   static std::span<const std::byte> pack_masks(std::span<const std::uint32_t* const> masks,
                                                const batch_shape& shape, const model_info& info,
@@ -264,7 +267,7 @@ class batch_packer {
             part.target_logprobs, most_top_logprobs);
     require(part.rules.biases.size >= 0 && part.rules.biases.size <= most_biases,
             "step: a chunk has {} biases; the most is {}", part.rules.biases.size, most_biases);
-    require(!part.late_mask || (info.queue_depth > 1 && part.outputs > std::ssize(part.targets)),
+    require(!part.late_mask || (info.feeds_back() && part.outputs > std::ssize(part.targets)),
             "step: a late mask needs a chunk that draws, and a model that queues steps");
     require(part.guesses == 0 || (part.guesses > 0 && part.guesses < part.outputs - std::ssize(part.targets)),
             "step: a chunk has {} guesses, and needs a draw before each and after the last", part.guesses);

@@ -35,7 +35,7 @@ class runner {
   /// Without `guesser` there is no speculation.
   runner(std::unique_ptr<model> source, bool prefix_caching, std::unique_ptr<speculator> guesser)
       : model_(std::move(source)),
-        queue_(model_->info().limits, prefix_caching, model_->info().rewinds),
+        queue_(model_->info().limits, prefix_caching, model_->info().rewinds, model_->info().stages > 1),
         guesser_(std::move(guesser)) {}
 
   [[nodiscard]] bool is_idle() const { return jobs_.empty() && flights_.empty(); }
@@ -82,6 +82,7 @@ class runner {
     while (!drains && std::ssize(flights_) < model_->info().queue_depth && submit(drains)) {
     }
     if (model_->info().queue_depth > 1 && !flights_.empty() && (drains || !masks_.empty())) prepare();
+    drained_ = drains;
     if (!flights_.empty()) collect();
     while (drains && !flights_.empty()) collect();
     for (const auto& [owner, part] : std::exchange(traces_, {}))
@@ -107,7 +108,7 @@ class runner {
 
   /// False if there was nothing to run. Sets `drains` if no step may follow before this one is taken.
   bool submit(bool& drains) {
-    const step_plan& plan = queue_.plan(flights_.empty());
+    const step_plan& plan = queue_.plan(flights_.empty(), drained_ ? 1 : model_->info().stages);
     for (const auto& [from, to] : plan.copies) model_->copy_page(from, to);
     if (guesser_) guesser_->add_guesses(plan, queue_);
     chunks_.clear();
@@ -198,6 +199,7 @@ class runner {
   std::vector<chunk> chunks_;
   std::vector<const std::uint32_t*> masks_;  ///< Of the oldest step.
   std::vector<std::pair<job*, chunk>> traces_;
+  bool drained_ = false;  ///< While steps must run alone, micro-batches would only be smaller.
   std::uint64_t steps_ = 0;
   std::uint64_t computed_tokens_ = 0;
 };

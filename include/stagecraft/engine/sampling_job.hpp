@@ -105,7 +105,7 @@ class sampling_job final : public job {
     part.sampling = settings_of(of);
     part.logprobs = options().logprobs.value_or(-1);
     part.rules = rules_of(of, made);
-    part.late_mask = options().format && context().info.queue_depth > 1;
+    part.late_mask = options().format && context().info.feeds_back();
     if (options().format && !part.late_mask) part.rules.allowed = mask_of(of);
   }
 

@@ -67,9 +67,14 @@ struct step_plan {
 /// page may change hands while one that uses it is still queued. Any sequence must fit the cache alone.
 class scheduler {
  public:
-  /// Only if the model `rewinds` can a sequence go on from the middle of another's page.
-  scheduler(const batch_limits& limits, bool prefix_caching, bool rewinds = false)
-      : limits_(limits), prefix_caching_(prefix_caching), rewinds_(rewinds), pool_(limits.pages) {}
+  /// Only if the model `rewinds` can a sequence go on from the middle of another's page. In a `pipeline`,
+  /// none runs ahead.
+  scheduler(const batch_limits& limits, bool prefix_caching, bool rewinds = false, bool pipeline = false)
+      : limits_(limits),
+        prefix_caching_(prefix_caching),
+        rewinds_(rewinds),
+        pipeline_(pipeline),
+        pool_(limits.pages) {}
 
   [[nodiscard]] const page_pool& pool() const { return pool_; }
   [[nodiscard]] int running() const { return static_cast<int>(running_.size()); }
@@ -100,12 +105,17 @@ class scheduler {
   }
 
   /// Plans the next step: decoding sequences, then prompts under way, then new ones in order. `stalled` means
-  /// that no result is on its way, so that waiting for one would not help.
-  const step_plan& plan(bool stalled) {
+  /// that no result is on its way, so that waiting for one would not help. The step takes its part of the
+  /// work of `micro_batches` that run side by side.
+  const step_plan& plan(bool stalled, int micro_batches = 1) {
     ++step_;
     plan_.copies.clear();
     plan_.parts.clear();
     left_ = limits_;
+    if (micro_batches > 1) {
+      left_.sequences = ceil_div(std::min(running() + waiting(), limits_.sequences), micro_batches);
+      left_.tokens = ceil_div(limits_.tokens, micro_batches);
+    }
     entries_left_ = limits_.table_entries();
     for (std::size_t i = running_.size(); i-- > 0;) {
       if (running_[i]->computed_ == running_[i]->planned_length) remove(*running_[i]);
@@ -173,7 +183,8 @@ class scheduler {
 
   [[nodiscard]] int ready_tokens(const token_sequence& of) const {
     if (of.next_output < known_tokens(of)) return known_tokens(of) - of.computed_;
-    const bool drawing = of.runs_ahead && of.step_ + 1 == step_ && of.computed_ == std::ssize(of.tokens);
+    const bool drawing =
+        of.runs_ahead && !pipeline_ && of.step_ + 1 == step_ && of.computed_ == std::ssize(of.tokens);
     return drawing && of.computed_ < of.planned_length ? 1 : 0;
   }
 
@@ -328,6 +339,7 @@ class scheduler {
   batch_limits limits_;
   bool prefix_caching_;
   bool rewinds_;
+  bool pipeline_;
   page_pool pool_;
   std::vector<token_sequence*> running_;  ///< By rank.
   std::multimap<std::uint64_t, token_sequence*> waiting_;
