@@ -52,6 +52,7 @@ if(STAGECRAFT_CLI OR STAGECRAFT_TESTS)
   endif()
   stagecraft_add_catalogue(stagecraft_catalogue FAMILIES ${STAGECRAFT_FAMILIES} BACKENDS ${backends})
   target_link_libraries(stagecraft_catalogue PRIVATE stagecraft_warnings)
+  include(.cmake/parallel.cmake)
   add_subdirectory(examples)
 endif()
 

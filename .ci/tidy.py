@@ -34,9 +34,18 @@ def cuda_root() -> Path | None:
     return Path(nvcc).resolve().parents[1] if nvcc else None
 
 
+def mpi_flags() -> list[str]:
+    if shutil.which("mpicxx") is None:
+        return []
+    folders = subprocess.run(["mpicxx", "--showme:incdirs"], capture_output=True, text=True, check=True)
+    return [f"-isystem{folder}" for folder in folders.stdout.split()]
+
+
 def flags_for(file: Path) -> list[str]:
     root = cuda_root()
-    flags = FLAGS + ([f"-isystem{root}/include", f"-isystem{root}/include/cccl"] if root else [])
+    flags = (
+        FLAGS + mpi_flags() + ([f"-isystem{root}/include", f"-isystem{root}/include/cccl"] if root else [])
+    )
     if file.suffix not in CUDA_SUFFIXES:
         return [*flags, "-xc++"]
     # The host pass parses device code too, except what tests __CUDA_ARCH__.
@@ -50,7 +59,7 @@ def batch_name(file: Path) -> str:
         return f"include ({language})"
     if file.parts[0] == "tests" and (file.stem.endswith("_test") or file.suffix in (".hpp", ".cuh")):
         return f"tests/{file.parts[1]} ({language})"
-    if file.parts[:2] in (("examples", "cli"), ("examples", "guides")):
+    if file.parent.name != "modules" and file.parts[:2] in (("examples", "cli"), ("examples", "guides")):
         return f"examples/{file.parts[1]} ({language})"
     return str(file)
 

@@ -5,7 +5,7 @@ build_packages=(
   libboost-dev libcli11-dev libcurl4-openssl-dev libeigen3-dev libfmt-dev libpcre2-dev libprotozero-dev
   libssl-dev libutf8proc-dev nlohmann-json3-dev
 )
-test_packages=(clang git libdlpack-dev libgmock-dev libgtest-dev librapidcheck-dev)
+test_packages=(clang git libdlpack-dev libgmock-dev libgtest-dev libopenmpi-dev librapidcheck-dev openmpi-bin)
 
 # Usage: install_packages PACKAGE...
 # Installs those that are missing. Without apt it only names them.

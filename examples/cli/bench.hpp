@@ -47,6 +47,7 @@ struct bench_command {
         "--profile", trace_file,
         "Time each group of operations alone: a table on stderr, and a Perfetto trace in this file");
     model.add_running(command);
+    model.add_parallel(command);
     model.add_speculation(command);
     command.callback([this] { run(); });
   }

@@ -51,6 +51,7 @@ struct chat_command {
     command.add_option("--seed", settings.seed, "Makes sampling repeatable");
     command.add_flag("!--no-thinking", thinks, "Tell the template that the model should answer at once");
     model.add_running(command);
+    model.add_parallel(command);
     model.add_speculation(command);
     command.callback([this] { run(); });
   }

@@ -92,6 +92,7 @@ struct generate_command {
     command.add_flag("--ignore-eos", options.ignore_eos, "Go on past end tokens");
     command.add_flag("--json", as_json, "Print the text, the ids and the finish reason as JSON");
     model.add_running(command);
+    model.add_parallel(command);
     model.add_speculation(command);
     command.callback([this] { prompts_file.empty() ? run_one() : run_file(); });
   }

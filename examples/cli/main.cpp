@@ -26,6 +26,8 @@ int main(int argc, char** argv) try {
   cli::serve_command serve(app);
   cli::bench_command bench(app);
   CLI11_PARSE(app, argc, argv);
+} catch (const cli::rank_finished&) {
+  return 0;
 } catch (const std::bad_alloc&) {
   std::cerr << "stagecraft: out of memory\n";
   return 1;

@@ -5,6 +5,7 @@
 #include <map>
 #include <string>
 
+#include "parallel_flags.hpp"
 #include "shapes.hpp"
 #include "speculation_flags.hpp"
 #include "stagecraft/stagecraft.hpp"
@@ -49,10 +50,8 @@ class model_flags {
     add_choice(command, "--quantize-inputs", options.quantize.inputs, switches,
                "Whether products round their inputs to 8 bits too; by default the CPU's do with --quantize");
     command.add_flag("--fp8-cache", options.quantize.fp8_cache, "Round keys and values to FP8; not on cpu");
-    by default it does with-- quantize ");
-        add_choice(
-            command, "--pack-weights", options.pack_weights, switches,
-            "Whether the GPU packs bf16 weights, which loses nothing; by default where that is faster");
+    add_choice(command, "--pack-weights", options.pack_weights, switches,
+               "Whether the GPU packs bf16 weights, which loses nothing; by default where that is faster");
     command.add_option("--max-context", options.max_context, "The most tokens of prompt and output together");
     command.add_option("--cache-tokens", options.cache_tokens, "The size of the KV cache");
     command
@@ -87,6 +86,8 @@ class model_flags {
     command.add_flag("!--no-prefix-cache", options.engine.prefix_caching, "Compute every prompt afresh");
   }
 
+  void add_parallel(CLI::App& command) { parallel_.add_to(command); }
+
   void add_speculation(CLI::App& command) { speculation_.add_to(command); }
   [[nodiscard]] bool speculates() const { return speculation_.is_on(); }
   [[nodiscard]] bool has_draft_model() const { return speculation_.has_draft_model(); }
@@ -103,8 +104,12 @@ class model_flags {
   [[nodiscard]] stagecraft::language_model load() const {
     stagecraft::load_options all = options;
     all.engine.speculation = speculation_.options_beside(options);
-    return shape_.empty() ? stagecraft::load(model_, all)
-                          : stagecraft::load_random(config(), all, heavy_tails);
+    if (!parallel_.is_on())
+      return shape_.empty() ? stagecraft::load(model_, all)
+                            : stagecraft::load_random(config(), all, heavy_tails);
+    if (shape_.empty()) return parallel_.load(all, model_);
+    return parallel_.load(
+        all, config(), stagecraft::random_weights(stagecraft::inspect(config(), all).weights, heavy_tails));
   }
 
  private:
@@ -124,6 +129,7 @@ class model_flags {
   std::string model_;
   std::string shape_;
   speculation_flags speculation_;
+  parallel_flags parallel_;
 };
 
 }  // namespace cli

@@ -16,6 +16,7 @@ struct score_command {
     model.add_model(command);
     command.add_flag("--json", as_json, "Print the ids and each token's log-probability too, as JSON");
     model.add_running(command);
+    model.add_parallel(command);
     command.callback([this] { run(); });
   }
 

@@ -41,6 +41,7 @@ struct serve_command {
     add_seconds(command, "--drain", http.drain_time,
                 "Seconds that requests get after SIGTERM; by default 30");
     model.add_running(command);
+    model.add_parallel(command);
     model.add_speculation(command);
     command.callback([this, &command] {
       if (name.empty()) name = command.get_option("--model")->as<std::string>();

@@ -35,6 +35,7 @@ inline const std::map<std::string, json>& shapes() {
       {"qwen3-0.6b", shape("qwen3", 28, 1024, 16, 8, 128, 3072, 151936, true)},
       {"llama-3.2-1b", shape("llama", 16, 2048, 32, 8, 64, 8192, 128256, true)},
       {"llama-3.1-8b", shape("llama", 32, 4096, 32, 8, 128, 14336, 128256, false)},
+      {"llama-3.1-70b", shape("llama", 80, 8192, 64, 8, 128, 28672, 128256, false)},
       {"mistral-7b", shape("mistral", 32, 4096, 32, 8, 128, 14336, 32000, false)},
       {"qwen2.5-7b", shape("qwen2", 28, 3584, 28, 4, 128, 18944, 152064, false)},
       {"qwen3-8b", shape("qwen3", 36, 4096, 32, 8, 128, 12288, 151936, false)},
