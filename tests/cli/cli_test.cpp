@@ -34,8 +34,8 @@ class Cli : public testing::Test {
  protected:
   [[nodiscard]] outcome run(const std::string& arguments, const std::string& input = "") const {
     write_file(folder / "in", input);
-    const std::string command = fmt::format("cd '{}' && HF_HUB_OFFLINE=1 '{}' {} <in >out 2>err",
-                                            folder.path().string(), STAGECRAFT_CLI, arguments);
+    const std::string command = fmt::format("cd '{}' && HF_HUB_OFFLINE=1 {} '{}' {} <in >out 2>err",
+                                            folder.path().string(), launcher, STAGECRAFT_CLI, arguments);
     const int status = std::system(command.c_str());  // NOLINT(bugprone-command-processor)
     return {WEXITSTATUS(status), read_file(folder / "out"), read_file(folder / "err")};
   }
@@ -52,6 +52,7 @@ class Cli : public testing::Test {
   }
 
   temporary_folder folder;
+  std::string launcher;
   std::string model = fmt::format(" --model '{}'", fixture_folder("gpt2").string());
 };
 
@@ -191,10 +192,12 @@ TEST_F(Cli, ChatRepliesToEachLineAndRemembersUntilCleared) {
 /// `stagecraft serve` on a free port, with few descriptors.
 class server_process {
  public:
-  server_process(const temporary_folder& folder, const std::string& flags) : log_(folder / "log") {
+  server_process(const temporary_folder& folder, const std::string& flags,
+                 const std::string& launcher = "ulimit -n 64 && exec")
+      : log_(folder / "log") {
     write_file(log_, "");
-    std::string command = fmt::format("ulimit -n 64 && exec '{}' serve --port 0 {} >'{}' 2>&1",
-                                      STAGECRAFT_CLI, flags, log_.string());
+    std::string command =
+        fmt::format("{} '{}' serve --port 0 {} >'{}' 2>&1", launcher, STAGECRAFT_CLI, flags, log_.string());
     std::string shell = "sh";
     std::string flag = "-c";
     const std::array<char*, 4> arguments{shell.data(), flag.data(), command.data(), nullptr};
@@ -244,6 +247,46 @@ TEST_F(Cli, ServeSurvivesALackOfDescriptorsAndDrainsOnSigterm) {
   EXPECT_EQ(server.end(SIGTERM), 0);
   EXPECT_EQ(streaming.receive().events().back(), "[DONE]");
   EXPECT_THAT(server.log(), testing::Not(HasSubstr("private")));
+}
+
+class CliRanks : public Cli {
+ protected:
+  void SetUp() override {
+#ifdef STAGECRAFT_MPIRUN
+    mpirun = STAGECRAFT_MPIRUN;
+#endif
+    if (mpirun.empty()) GTEST_SKIP() << "this build has no MPI";
+  }
+
+  /// Serves a request on two ranks, sends a signal to one of them, and gives the job's wait status.
+  int serve_and_signal(int rank, int signal) {
+    const std::string notes_its_id = fmt::format(
+        R"(sh -c 'echo $$ >"{}/$OMPI_COMM_WORLD_RANK" && exec "$0" "$@"')", folder.path().string());
+    server_process server(folder, "--backend cpu --tensor-parallel 2 --patience 3" + model,
+                          fmt::format("exec {} -n 2 {}", mpirun, notes_its_id));
+    EXPECT_EQ(http_client(server.port()).post("/v1/completions", R"({"prompt": "a"})").receive().status, 200);
+    kill(std::stoi(read_file(folder / std::to_string(rank))), signal);
+    return server.end(0);
+  }
+
+  std::string mpirun;
+};
+
+TEST_F(CliRanks, GenerateGivesTheTextOfOneProcess) {
+  const std::string command =
+      "generate --prompt 'the cat' --backend cpu --dtype float32 --max-tokens 20 --json" + model;
+  const json alone = run_json(command);
+  expect_failure(command + " --tensor-parallel 2", "need 2 ranks, and there are 1");
+  launcher = mpirun + " -n 4";
+  EXPECT_EQ(run_json(command + " --tensor-parallel 2 --pipeline-parallel 2 --overlap"), alone);
+  expect_failure(command + " --tensor-parallel 4", "2 attention heads, which do not divide among 4");
+}
+
+TEST_F(CliRanks, ServeEndsWithRankZeroOrWithAnyFailure) {
+  EXPECT_EQ(serve_and_signal(0, SIGTERM), 0);
+  EXPECT_NE(serve_and_signal(1, SIGKILL), 0);
+  EXPECT_NE(serve_and_signal(1, SIGSTOP), 0);
+  EXPECT_THAT(read_file(folder / "log"), HasSubstr("rank 1 has died or stopped"));
 }
 
 TEST_F(Cli, ScoreGivesALogProbabilityForEachLaterToken) {
