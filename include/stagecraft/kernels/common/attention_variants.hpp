@@ -117,21 +117,27 @@ class alibi {
   explicit alibi(int heads, float bias_max = 8, float factor = 1) : log_factor_(std::log2(factor)) {
     while (power_ * 2 <= heads) power_ *= 2;
     step_ = -bias_max / static_cast<float>(2 * power_);
+    high_steps_ = static_cast<float>(1 - (2 * power_));
   }
 
   [[nodiscard]] STAGECRAFT_HOST_DEVICE float slope(int head) const {
-    head += first_head_;
-    const int steps = head < power_ ? 2 * (head + 1) : (2 * (head - power_)) + 1;
-    return exp2f(fmaf(step_, static_cast<float>(steps), log_factor_));
+    const float steps = fmaf(2, static_cast<float>(head), head < power_ ? low_steps_ : high_steps_);
+    return exp2f(fmaf(step_, steps, log_factor_));
   }
   [[nodiscard]] STAGECRAFT_HOST_DEVICE float score(float scaled, const score_place& place) const {
     return fmaf(slope(place.head), place.distance, scaled);
   }
-  void start_at_head(int first) { first_head_ = first; }
+  void start_at_head(int first) {
+    power_ -= first;
+    low_steps_ += static_cast<float>(2 * first);
+    high_steps_ += static_cast<float>(2 * first);
+  }
 
  private:
-  int first_head_ = 0;
-  int power_ = 1;  ///< The largest power of two up to the number of heads.
+  int power_ = 1;  ///< The largest power of two up to the number of heads, counted from head 0.
+  /// What head 0 has, below that power and from it on. Adding its number in the kernel would cost a register.
+  float low_steps_ = 2;
+  float high_steps_ = 0;
   float step_ = 0;
   float log_factor_;
 };
