@@ -145,6 +145,9 @@ TEST(QuantizeOptions, AnFp8CacheHalvesTheGpusAndIsRefusedByTheCpu) {
   const auto cache_bytes = [&](bool fp8) {
     return static_cast<double>(inspect(file, {.quantize = {.fp8_cache = fp8}}).info.memory.cache_bytes);
   };
+  const config narrow_heads = config::from_file(fixture_folder("qwen3_moe") / "config.json");
+  EXPECT_THAT([&] { inspect(narrow_heads, {.quantize = {.fp8_cache = true}}); },
+              fails_with("head_dim is 32", "multiple of 64"));
   EXPECT_NEAR(cache_bytes(true) / cache_bytes(false), 0.5, 0.01);
   EXPECT_THAT(
       [] { load_fixture("llama", {.backend = backend_choice::cpu, .quantize = {.fp8_cache = true}}); },

@@ -180,7 +180,7 @@ class product {
                        .weight = weight_,
                        .output = {output.data(), width}};
     call.tail.paired = paired;
-    call.reordered = scratch.data();
+    call.scratch = scratch.data();
     launcher queue(nullptr);
     step on{{}, &queue};
     on.batch.tokens = tokens_;
@@ -200,7 +200,7 @@ class product {
                                              tiling.split));
                     visit(run([&](linear_call<> call, const step& on) {
                       if (in_fp8<Formats>)
-                        call.input = round_to_fp8<element>(call.input, tokens_, call.reordered, *on.queue);
+                        call.input = round_to_fp8<element>(call.input, tokens_, call.scratch, *on.queue);
                       launch_hopper_linear<element, Formats>(call, tiling, *on.queue);
                     }));
                   });

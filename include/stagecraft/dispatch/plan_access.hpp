@@ -89,9 +89,9 @@ class plan_access {
     if (use != weight_use::lookup) draft_->bytes.weights += bits * view.rows * view.columns / 8;
     return view;
   }
-  /// Whether the weight will have an `order`.
-  [[nodiscard]] bool is_reordered(const weight_request& request) {
-    return !draft_->replaced && memory().is_reordered(request);
+  /// Whether a `linear_call` with the weight needs `scratch`.
+  [[nodiscard]] bool copies_input(const weight_request& request) {
+    return !draft_->replaced && memory().copies_input(request);
   }
   [[gnu::cold]] const void* vector(const weights& name, int size) {
     return weight({{{name.name(), size}}}).data;
@@ -136,6 +136,8 @@ class plan_access {
   /// The next layer of the KV cache. Only the library's attention can take one that `may_be_fp8`.
   kv_cache_view cache(const head_shape& shape, bool may_be_fp8 = false) {
     const bool in_fp8 = may_be_fp8 && device().fp8_cache && !draft_->replaced;
+    require(!in_fp8 || !device().on_gpu || shape.head_size % 64 == 0,
+            "attention: head_dim is {}; an FP8 cache needs a multiple of 64", shape.head_size);
     const std::size_t bytes = shape.kv_width() * (in_fp8 && device().on_gpu ? 1 : size_of(device().type));
     return {paged(bytes), paged(bytes), shape.kv_heads, shape.head_size, limits().page_tokens, in_fp8};
   }

@@ -85,8 +85,8 @@ class resources {
     return view;
   }
 
-  /// Whether the weight's columns are in another order than its input's.
-  [[nodiscard]] bool is_reordered(const weight_request& request) const {
+  /// Whether a product with the weight must first reorder or round its input.
+  [[nodiscard]] bool copies_input(const weight_request& request) const {
     const auto coded = codings_->find(request.parts);
     return coded != codings_->end() &&
            (!coded->second.order.empty() || (target_.on_gpu && coded->second.coding.coarse_inputs));

@@ -10,6 +10,7 @@
 
 #include "stagecraft/checkpoint/weight_loader.hpp"
 #include "stagecraft/engine/model_definition.hpp"
+#include "stagecraft/kernels/common/gpu_layout.hpp"
 #include "stagecraft/kernels/common/packed_chunk.hpp"
 
 namespace stagecraft::detail {
@@ -27,7 +28,9 @@ class coding_chooser {
     for (const auto& [request, use] : surveyed.uses()) {
       if (use != weight_use::product && use != weight_use::head) continue;
       std::optional<matrix_coding> coding = is_coded(request) ? stored(request) : made(request, use);
-      if (coding) all.emplace(request.parts, *std::move(coding));
+      if (!coding) continue;
+      allow_coarse_inputs(*coding, request.columns);
+      all.emplace(request.parts, *std::move(coding));
     }
     if (widened_ > 0) {
       options_.events.warn(
@@ -82,15 +85,16 @@ class coding_chooser {
       if (shared.scale_type != own->coding.scale_type) shared.scale_type = element_type::f32;
     }
     all->coding.stored = true;
-    all->coding.coarse_inputs =
-        coarse_inputs(*all->coding.format, false) && (all->order.empty() || !device_.on_gpu);
     return all;
   }
 
   /// The CPU has 8-bit products for integers, and the GPU for FP8.
-  [[nodiscard]] bool coarse_inputs(const weight_format& format, bool by_default) const {
-    return options_.quantize.inputs.value_or(by_default) &&
-           (device_.on_gpu ? format.name == fp8_format::name : format.is_integer);
+  void allow_coarse_inputs(matrix_coding& matrix, int columns) const {
+    weight_coding& coding = matrix.coding;
+    coding.coarse_inputs = options_.quantize.inputs.value_or(!device_.on_gpu && !coding.stored);
+    coding.coarse_inputs = device_.on_gpu
+                               ? gpu_layout::takes_fp8_inputs(coding, columns) && matrix.order.empty()
+                               : coding.coarse_inputs && coding.format->is_integer;
   }
 
   std::nullopt_t widen(const weight_part& part, std::string_view reason) {
@@ -107,10 +111,7 @@ class coding_chooser {
             definition_.backend.name);
     require(request.columns <= widest_row(request), "quantize: {} has rows of {} values; the limit is {}",
             request.parts.front().name, request.columns, widest_row(request));
-    return matrix_coding{{.format = format,
-                          .group = format->group,
-                          .has_zeros = format->has_zeros,
-                          .coarse_inputs = coarse_inputs(*format, !device_.on_gpu)}};
+    return matrix_coding{{format, format->group, format->has_zeros}};
   }
 
   /// Of a matrix that is coded at load. Parts of different types are read as fp32.

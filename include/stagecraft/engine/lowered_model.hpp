@@ -35,25 +35,19 @@ class lowered_model {
   using overhead = std::function<std::size_t(const batch_limits&, std::size_t, std::size_t)>;
 
   /// Sizes everything to fit `available_bytes` and the options' limit, or throws. Allocates nothing.
-  [[gnu::cold]] lowered_model(const model_definition& definition, target device, const tensor_source& source,
-                              const load_options& options, std::size_t available_bytes,
-                              overhead other_bytes = {})
+  [[gnu::cold]] lowered_model(const model_definition& definition, const target& device,
+                              const tensor_source& source, const load_options& options,
+                              std::size_t available_bytes, overhead other_bytes = {})
       : lower_(definition.lower),
         other_bytes_(std::move(other_bytes)),
         taps_(options.taps),
-        memory_(device, first_limits(definition, options)),
+        memory_(as_asked(device, definition, options), first_limits(definition, options)),
         twin_({}, memory_.limits()),
         rules_{definition.backend, options.ops, options.edits, options.share} {
-    require(device.fp8_cache || !options.quantize.fp8_cache, "the {} back end has no FP8 cache",
-            definition.backend.name);
-    device.fp8_cache = options.quantize.fp8_cache;
-    const model_survey survey(definition, device, options);
+    const model_survey survey(definition, memory_.device(), options);
     if (options.share.peers) check_share(survey, definition.family);
     choose_kernels(survey, definition, options);
-    const weight_codings codings =
-        detail::coding_chooser(definition, device, source, options).choose(survey.memory);
-    memory_ = {device, memory_.limits(), codings, arenas()};
-    twin_ = {{}, memory_.limits(), detail::rounding_only(codings), arenas()};
+    take_codings(detail::coding_chooser(definition, device, source, options).choose(survey.memory));
     lower_all();
     const bool limited = options.memory_limit > 0 && options.memory_limit <= available_bytes;
     const std::size_t room = limited ? options.memory_limit : available_bytes;
@@ -169,12 +163,37 @@ class lowered_model {
     }
   }
 
+  [[gnu::cold]] void take_codings(weight_codings codings) {
+    const target device = memory_.device();
+    // A user's kernel gets plain weights, so a table that only such a kernel multiplies stays plain for its
+    // lookup too.
+    if (!rules_.choices.kernels.empty()) {
+      plan discarded;
+      lower(memory_, twin_, {}, discarded, {});
+      for (const auto& [request, use] : memory_.uses()) {
+        if (use == weight_use::lookup) codings.erase(request.parts);
+      }
+    }
+    memory_ = {device, memory_.limits(), codings, arenas()};
+    twin_ = {{.fp8_cache = device.fp8_cache},
+             memory_.limits(),
+             detail::rounding_only(std::move(codings)),
+             arenas()};
+  }
+
   [[gnu::cold]] [[nodiscard]] std::vector<std::string_view> formats_in_use() const {
     std::set<std::string_view> names;
     for (const auto& [request, view] : memory_.weights_to_load()) {
       if (view.coding.format != nullptr) names.insert(view.coding.format->name);
     }
     return {names.begin(), names.end()};
+  }
+
+  static target as_asked(target device, const model_definition& definition, const load_options& options) {
+    require(device.fp8_cache || !options.quantize.fp8_cache, "the {} back end has no FP8 cache",
+            definition.backend.name);
+    device.fp8_cache = options.quantize.fp8_cache;
+    return device;
   }
 
   static batch_limits first_limits(const model_definition& definition, const load_options& options) {

@@ -60,14 +60,14 @@ class linear : public tensor_op<"linear", role::linear, Out, In> {
                           options_.transposed};
     weight_request bias{options_.bias ? biases_ : std::vector<weight_part>()};
     if (plan.share().splits_tensors()) detail::split_linear(plan, options_.split, call.input, matrix, bias);
-    const bool reorders = plan.is_reordered(matrix);
+    const bool copies = plan.copies_input(matrix);
     if (call.norm.enabled &&
-        (reorders || !plan.kind().few_tokens || call.input.width > plan.device().widest_fused_norm)) {
+        (copies || !plan.kind().few_tokens || call.input.width > plan.device().widest_fused_norm)) {
       const tensor normed = plan.allocate_like(call.input);
       plan.launch(norm_call{call.input, std::exchange(call.norm, {}), normed});
       call.input = normed;
     }
-    if (reorders) call.reordered = plan.allocate_like(call.input).data;
+    if (copies) call.scratch = plan.allocate_like(call.input).data;
     call.weight = plan.weight(matrix, use_on(call.input));
     if (!bias.parts.empty()) call.bias = plan.weight(bias).data;
     const tensor product{nullptr, call.weight.rows,

@@ -98,7 +98,7 @@ TEST_P(CpuKernels, ACodedProductMatchesAPlainOneAndItselfInAnyBatch) {
     linear_call<> call{.input = input.rows(width), .weight = weight.view, .output = {nullptr, rows}};
     if (trial % 4 == 3) {
       call.weight.order = order.data();
-      call.reordered = spare.bytes.data();
+      call.scratch = spare.bytes.data();
     }
     const std::vector<float> whole = run_linear(call, tokens, math, several);
     EXPECT_TRUE(run_linear(call, tokens, math, one) == whole);

@@ -67,12 +67,12 @@ struct linear_call {
   const void* bias = nullptr;
   Tail tail = {};
   tensor output = {};
-  void* reordered =
-      nullptr;  ///< Scratch of the input's size, if the weight has an `order`. Then there is no norm.
+  /// Of the input's size, if that must be reordered or rounded for the weight first. Then there is no norm.
+  void* scratch = nullptr;
 
   template <class OtherTail>
   [[nodiscard]] linear_call<OtherTail> with(const OtherTail& other) const {
-    return {input, norm, weight, bias, other, output, reordered};
+    return {input, norm, weight, bias, other, output, scratch};
   }
 };
 

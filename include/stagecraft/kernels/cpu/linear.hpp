@@ -217,7 +217,7 @@ class linear_worker {
 /// The input with its columns in the weight's order.
 inline tensor reorder_input(const linear_call<>& call, const step& on) {
   const tensor& input = call.input;
-  const tensor reordered{call.reordered, input.width, input.type, input.rows};
+  const tensor reordered{call.scratch, input.width, input.type, input.rows};
   on.parallel_rows(on.batch.rows_of(input), input.width, [&](carver& memory) {
     return [&, values = memory.take(input.width), moved = memory.take(input.width)](int row) {
       on.math.load(input, row, 0, input.width, values);

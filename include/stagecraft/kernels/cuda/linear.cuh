@@ -24,12 +24,12 @@ void launch_linear(linear_call<Tail> call, const step& on) {
   if constexpr (Formats::template has<fp8_format>) {
     if (gpu_layout::takes_fp8_inputs(call.weight.coding, call.weight.columns) &&
         has_hopper_linear<T, Tail>(queue)) {
-      call.input = round_to_fp8<T>(call.input, rows, call.reordered, queue);
+      call.input = round_to_fp8<T>(call.input, rows, call.scratch, queue);
       return launch_best_tiling<T, fp8_products>(call, rows, queue);
     }
   }
   if (call.weight.order != nullptr)
-    call.input = reorder_columns<T>(call.input, call.weight.order, call.reordered, on);
+    call.input = reorder_columns<T>(call.input, call.weight.order, call.scratch, on);
   if (rows <= gpu_layout::few_tokens) return launch_linear_few<T, Formats>(call, rows, queue);
   require(!call.norm.enabled, "linear: a norm fuses for at most {} rows, not {}", gpu_layout::few_tokens,
           rows);
