@@ -138,7 +138,8 @@ class RanksOnOneGpu : public testing::Test {
 // A rank's widths must be multiples of 8, which limits the fixtures.
 TEST_F(RanksOnOneGpu, MatchTransformersThroughTheHost) {
   expect_fixture("llama", {.tensor = 4});
-  expect_fixture("gpt2", {.tensor = 2, .pipeline = 2});
+  expect_fixture("llama", {.tensor = 2, .pipeline = 2});
+  expect_fixture("gpt2", {.pipeline = 2});
   expect_fixture("bloom", {.tensor = 3});
   expect_fixture("mixtral", {.pipeline = 2});
 }
