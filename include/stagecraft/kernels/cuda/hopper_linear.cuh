@@ -4,11 +4,9 @@
 #include <cstdint>
 
 #include "stagecraft/kernels/cuda/box_output.cuh"
-#include "stagecraft/kernels/cuda/fp8_inputs.cuh"
+#include "stagecraft/kernels/cuda/chunk_reader.cuh"
 #include "stagecraft/kernels/cuda/launch.cuh"
 #include "stagecraft/kernels/cuda/linear_block.cuh"
-#include "stagecraft/kernels/cuda/unpack.cuh"
-#include "stagecraft/kernels/cuda/wgmma.cuh"
 
 /// A linear for many tokens on wgmma. Two warps keep a ring of chunks full through the copy engine, and one
 /// or two warp groups multiply them, each for 64 rows of the weight. They add in the order of `linear_few`.
@@ -22,83 +20,6 @@ struct linear_maps {
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-
-/// A warp's way through the ring. It loads one chunk's weights while the products of another are under way.
-template <class T, class Formats, int Tokens, bool Runs>
-class chunk_reader {
- public:
-  __device__ chunk_reader(const linear_block<Tokens, Runs>& block, const chunk_access& access, int warp)
-      : block_(block), access_(access), own_(warp * access.bytes_in<Formats>()) {}
-
-  /// Waits for the next chunk, and loads its weights.
-  __device__ void open(chunk_operands& next) const {
-    block_.filled(cursor_.slot).wait(cursor_.phase);
-    load(next, true);
-  }
-
-  /// sums = the products of the next `chunks`. `first` is from `open`, before and, if `more` follow, after.
-  __device__ void multiply(float (&sums)[Tokens / 8][4], chunk_operands& first, int chunks, bool more) {
-    int done = 0;
-    int previous = 0;
-    [[maybe_unused]] float2 scales{};
-    if constexpr (in_fp8<Formats>) scales = row_scales<T>(block_.weights(cursor_.slot) + own_, access_);
-    const auto is_last = [&](const chunk_operands& weights, chunk_operands& next) {
-      const std::uint64_t inputs = wgmma::describe_swizzled(block_.inputs(cursor_.slot));
-      wgmma::fence();
-#pragma unroll
-      for (int step = 0; step < 4; ++step) {
-        const bool adds = step > 0 || done > 0;
-        if constexpr (in_fp8<Formats>) {
-          wgmma::multiply_fp8<Tokens>(sums, weights[step], inputs + (step * 2), adds);
-        } else {
-          wgmma::multiply_add<T, Tokens, false>(sums, weights[step], inputs + (step * 2), 0, adds);
-        }
-      }
-      wgmma::commit();
-      wgmma::wait<1>();
-      block_.release(previous, done > 0);
-      previous = cursor_.slot;
-      cursor_.advance(block_.tiling.stages);
-      const bool last = ++done == chunks;
-      if (more || !last) block_.filled(cursor_.slot).wait(cursor_.phase);
-      load(next, more || !last);
-      return last;
-    };
-    chunk_operands second;
-    wgmma::pin(sums);
-#pragma unroll 1
-    while (!is_last(first, second) && !is_last(second, first)) {
-    }
-    wgmma::wait<0>(sums);
-    block_.release(previous);
-    // Copying `second` instead would make ptxas serialise the products.
-    if (chunks % 2 == 1) load(first, more);
-    if constexpr (in_fp8<Formats>) {
-#pragma unroll
-      for (int i = 0; i < Tokens / 2; ++i)
-        sums[i / 4][i % 4] = __fmul_rn(sums[i / 4][i % 4], i % 4 < 2 ? scales.x : scales.y);
-    }
-  }
-
- private:
-  __device__ void load(chunk_operands& weights, [[maybe_unused]] bool arrived) const {
-    if constexpr (in_fp8<Formats>) {
-#pragma unroll
-      for (int step = 0; step < 4; ++step)
-        weights[step] = reinterpret_cast<const uint4*>(block_.weights(cursor_.slot, step / 2) +
-                                                       own_)[(step % 2 * warp_size) + lane_index()];
-    } else {
-      with_format<T>(Formats{}, access_.format, [&](auto format) {
-        unpack_chunk<T>(format, block_.weights(cursor_.slot) + own_, access_, weights, arrived);
-      });
-    }
-  }
-
-  const linear_block<Tokens, Runs>& block_;
-  const chunk_access& access_;
-  int own_;
-  ring_cursor cursor_;
-};
 
 /// The blocks of a split have each summed one slice. Each owns some of the tokens, and adds all the blocks'
 /// sums for those to the first of its `totals`, in order.
@@ -135,21 +56,26 @@ __device__ void exchange_slices(const linear_block<Tokens, false>& block, int ro
 template <class T, class Formats, int Tokens, bool Runs, class Tail>
 __device__ void multiply_tiles(const linear_block<Tokens, Runs>& block, const chunk_access& access, int warp,
                                const linear_call<Tail>& call) {
+  constexpr bool by_steps = !is_plain<Formats> && !in_fp8<Formats> && !tile_choice::is_narrow(Tokens);
   const int group = warp / warp_group::warps;
   chunk_reader<T, Formats, Tokens, Runs> reader(block, access, warp);
   int phase = 0;
   block.each_tile([&](const auto& place) {
     float totals[Tokens / 8][4] = {};
     float sums[Tokens / 8][4];
-    chunk_operands weights;
+    [[maybe_unused]] chunk_operands weights;
     [[maybe_unused]] int round = 0;
     wait_for_inputs();
     if constexpr (in_fp8<Formats>)
       prefetch_near(fp8_rows{call.input, block.tiling.tokens}.scales() +
                     min(place.tokens.first + (lane_index() * 4), block.tiling.tokens - 1));
-    reader.open(weights);
-    block.each_slice([&](int first, int end, bool more) {
-      reader.multiply(sums, weights, end - first, more);
+    if constexpr (!by_steps) reader.open(weights);
+    block.each_slice([&](int first, int end, [[maybe_unused]] bool more) {
+      if constexpr (by_steps) {
+        reader.unpack_and_multiply(sums, end - first);
+      } else {
+        reader.multiply(sums, weights, end - first, more);
+      }
       if constexpr (linear_block<Tokens, Runs>::may_split) {
         if (block.split() == 2) return exchange_slices<2>(block, round++, sums, totals);
         if (block.split() == 4) return exchange_slices<4>(block, round++, sums, totals);

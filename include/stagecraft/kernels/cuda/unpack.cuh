@@ -73,7 +73,7 @@ __device__ void with_format(format_list<First, Rest...> /*formats*/, int index, 
 struct operand_site {
   int index;
 
-  [[nodiscard]] __device__ std::uint32_t& in(chunk_operands& all) const {
+  [[nodiscard]] __device__ std::uint32_t& in(uint4* all) const {
     uint4& step = all[index / 4];
     return index % 4 < 2 ? (index % 2 == 0 ? step.x : step.y) : (index % 2 == 0 ? step.z : step.w);
   }
@@ -89,7 +89,7 @@ struct operand_site {
 
 /// A chunk starts with [vector][lane] of 16 bytes.
 template <int Words>
-__device__ void load_words(const std::byte* chunk, std::uint32_t (&words)[Words]) {
+__device__ void load_words(const std::byte* chunk, std::uint32_t* words) {
 #pragma unroll
   for (int i = 0; i < Words; i += 4) {
     const uint4 vector = reinterpret_cast<const uint4*>(chunk)[(i / 4 * warp_size) + lane_index()];
@@ -97,45 +97,6 @@ __device__ void load_words(const std::byte* chunk, std::uint32_t (&words)[Words]
     words[i + 1] = vector.y;
     words[i + 2] = vector.z;
     words[i + 3] = vector.w;
-  }
-}
-
-/// Unless `valid`, the chunk may hold anything.
-template <class T>
-__device__ void unpack_chunk(plain_format /*format*/, const std::byte* chunk, const chunk_access& /*access*/,
-                             chunk_operands& to, bool /*valid*/ = true) {
-#pragma unroll
-  for (int step = 0; step < 4; ++step)
-    to[step] = reinterpret_cast<const uint4*>(chunk)[(step * warp_size) + lane_index()];
-}
-
-template <class T, class Format>
-__device__ void unpack_chunk(Format /*format*/, const std::byte* chunk, const chunk_access& access,
-                             chunk_operands& to, bool /*valid*/ = true) {
-  using level = levels<T, Format>;
-  constexpr int bits = Format::bits;
-  const std::uint32_t usual_seconds = Format::is_integer ? bits_of(level::of(0x10001U << (bits - 1))) : 0;
-  std::uint32_t words[bits];
-  load_words(chunk, words);
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const auto* const planes = reinterpret_cast<const std::uint32_t*>(chunk + gpu_layout::code_bytes(bits) +
-                                                                      (half * access.half_step)) +
-                               (lane_index() / 4);
-    const pair_of<T> scales = as_pair<T>(planes[0]);
-    const pair_of<T> seconds = as_pair<T>(access.has_second ? planes[8] : usual_seconds);
-#pragma unroll
-    for (int i = half * 8; i < (half + 1) * 8; ++i) {
-      const operand_site site{i};
-      const auto of_row = [&](const pair_of<T>& rows) {
-        const T own = i % 2 == 0 ? rows.x : rows.y;
-        return pair_of<T>(own, own);
-      };
-      const pair_of<T> value = level::of(words[site.word(bits)] >> site.shift(bits));
-      site.in(to) =
-          bits_of(Format::is_integer ? __hmul2_rn(__hsub2_rn(value, of_row(seconds)), of_row(scales))
-                                     : __hfma2(value, of_row(scales), __hmul2_rn(value, of_row(seconds))));
-    }
   }
 }
 
@@ -166,42 +127,118 @@ struct packed_words {
     return (lane_index() << 9) | (site.index << 5) | (half << 4) | flips;
   }
 
-  __device__ static void mend(int entry, chunk_operands& all) {
-    const int own = entry >> 9 == lane_index() ? (entry >> 5) & 15 : -1;
+  template <int Steps>
+  __device__ static void mend(int entry, int first_step, uint4* operands) {
+    const int own = entry >> 9 == lane_index() ? ((entry >> 5) & 15) - (4 * first_step) : -1;
     const std::uint32_t flips = (entry & 15) << (mended_shift + (entry & 16));
 #pragma unroll
-    for (int i = 0; i < 16; ++i) operand_site{i}.in(all) ^= i == own ? flips : 0;
+    for (int i = 0; i < 4 * Steps; ++i) operand_site{i}.in(operands) ^= i == own ? flips : 0;
   }
 };
 
+/// A lane's share of a chunk of any format, as loaded. It is one type, so that a kernel can share its
+/// products among formats: ptxas gives each wgmma in the code registers of its own.
 template <class T>
-__device__ void unpack_chunk(packed_format /*format*/, const std::byte* chunk, const chunk_access& access,
-                             chunk_operands& to, bool valid = true) {
-  const auto* const record = reinterpret_cast<const std::uint16_t*>(chunk + packed_chunk::value_bytes);
-  const std::uint32_t head = record[0];
-  const std::uint32_t base = (head & packed_words::base_mask) * 0x10001U;
-  std::uint32_t words[12];
-  load_words(chunk, words);
+class chunk_codes {
+ public:
+  template <class Format>
+  __device__ void load(Format /*format*/, const std::byte* chunk, const chunk_access& access) {
+    constexpr int bits = Format::bits;
+    const std::uint32_t usual_seconds =
+        Format::is_integer ? bits_of(levels<T, Format>::of(0x10001U << (bits - 1))) : 0;
+    load_words<bits>(chunk, words_);
 #pragma unroll
-  for (int step = 0; step < 4; ++step) {
-    const uint4 low = packed_words::expand(words + (3 * step));
-    to[step] = {low.x + base, low.y + base, low.z + base, low.w + base};
-  }
-  int escapes = static_cast<int>(head & packed_words::count_mask);
-  if (escapes == 0 || !valid) return;
-  if (escapes > packed_chunk::most_escapes) {
-    std::uint32_t flips[4];
-    const std::size_t place = reinterpret_cast<const std::uint32_t*>(record)[1];
-    load_words(reinterpret_cast<const std::byte*>(access.spare + (place * warp_size)), flips);
-#pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const operand_site site{i};
-      site.in(to) ^= ((flips[site.word(4)] >> site.shift(4)) & 0x000f000fU) << packed_words::mended_shift;
+    for (int half = 0; half < 2; ++half) {
+      const auto* const planes = reinterpret_cast<const std::uint32_t*>(chunk + gpu_layout::code_bytes(bits) +
+                                                                        (half * access.half_step)) +
+                                 (lane_index() / 4);
+      words_[scales + half] = planes[0];
+      words_[seconds + half] = access.has_second ? planes[8] : usual_seconds;
     }
-    return;
   }
+
+  __device__ void load(packed_format /*format*/, const std::byte* chunk, const chunk_access& /*access*/) {
+    head_ = record_of(chunk)[0];
+    load_words<packed_format::bits>(chunk, words_);
+  }
+
+  __device__ void forget_escapes() { head_ = 0; }
+
+  /// Gives the operands for `Steps` times 16 columns.
+  template <int Steps, class Format>
+  __device__ void expand(Format /*format*/, int first_step, const std::byte* /*chunk*/,
+                         const chunk_access& /*access*/, uint4* to) const {
+#pragma unroll
+    for (int i = 0; i < 4 * Steps; ++i) {
+      const auto of_row = [&](std::uint32_t rows) {
+        const T own = i % 2 == 0 ? as_pair<T>(rows).x : as_pair<T>(rows).y;
+        return pair_of<T>(own, own);
+      };
+      const operand_site site{(4 * first_step) + i};
+      const pair_of<T> value =
+          levels<T, Format>::of(words_[site.word(Format::bits)] >> site.shift(Format::bits));
+      const pair_of<T> scale = of_row(words_[scales + (site.index / 8)]);
+      const pair_of<T> second = of_row(words_[seconds + (site.index / 8)]);
+      operand_site{i}.in(to) = bits_of(Format::is_integer ? __hmul2_rn(__hsub2_rn(value, second), scale)
+                                                          : __hfma2(value, scale, __hmul2_rn(value, second)));
+    }
+  }
+
+  template <int Steps>
+  __device__ void expand(packed_format /*format*/, int first_step, const std::byte* chunk,
+                         const chunk_access& access, uint4* to) const {
+    const std::uint32_t base = (head_ & packed_words::base_mask) * 0x10001U;
+#pragma unroll
+    for (int step = 0; step < Steps; ++step) {
+      const uint4 low = packed_words::expand(words_ + (3 * (first_step + step)));
+      to[step] = {low.x + base, low.y + base, low.z + base, low.w + base};
+    }
+    int escapes = static_cast<int>(head_ & packed_words::count_mask);
+    if (escapes == 0) return;
+    if (escapes > packed_chunk::most_escapes) {
+      const std::size_t place = reinterpret_cast<const std::uint32_t*>(record_of(chunk))[1];
+      const auto* const spare =
+          reinterpret_cast<const std::uint32_t*>(access.spare + (place * warp_size) + lane_index()) +
+          first_step;
+#pragma unroll
+      for (int i = 0; i < 4 * Steps; ++i) {
+        const operand_site site{i};
+        site.in(to) ^= ((spare[site.word(4)] >> site.shift(4)) & 0x000f000fU) << packed_words::mended_shift;
+      }
+      return;
+    }
 #pragma unroll 1
-  for (; escapes > 0; --escapes) packed_words::mend(record[escapes], to);
+    for (; escapes > 0; --escapes) packed_words::mend<Steps>(record_of(chunk)[escapes], first_step, to);
+  }
+
+ private:
+  /// Where a quantised format has those of both rows, for each half of the columns.
+  static constexpr int scales = 8;
+  static constexpr int seconds = 10;
+
+  __device__ static const std::uint16_t* record_of(const std::byte* chunk) {
+    return reinterpret_cast<const std::uint16_t*>(chunk + packed_chunk::value_bytes);
+  }
+
+  std::uint32_t words_[packed_format::bits];
+  std::uint32_t head_;
+};
+
+/// Unless `valid`, the chunk may hold anything.
+template <class T, class Format>
+__device__ void unpack_chunk([[maybe_unused]] Format format, const std::byte* chunk,
+                             [[maybe_unused]] const chunk_access& access, chunk_operands& to,
+                             [[maybe_unused]] bool valid = true) {
+  if constexpr (std::is_same_v<Format, plain_format>) {
+#pragma unroll
+    for (int step = 0; step < 4; ++step)
+      to[step] = reinterpret_cast<const uint4*>(chunk)[(step * warp_size) + lane_index()];
+  } else {
+    chunk_codes<T> codes;
+    codes.load(format, chunk, access);
+    if (!valid) codes.forget_escapes();
+    codes.template expand<4>(format, 0, chunk, access, to);
+  }
 }
 
 }  // namespace stagecraft::cuda_kernels
