@@ -16,6 +16,10 @@ struct few_tuning {
   static constexpr int most_slots = 8;
   static constexpr int most_piece_bytes = 4608;
   static constexpr int plain_piece_chunks = most_piece_bytes / gpu_layout::chunk_bytes;
+  /// For one token, packed chunks come in pieces of twice that: 0.793 ms, not 0.835.
+  static constexpr int most_packed_piece_bytes = 2 * most_piece_bytes;
+  /// And quantised ones get two blocks a processor, each with this ring. In int4: 0.582 ms, not 0.612.
+  static constexpr int quantised_ring_bytes = 9000;
   static constexpr int prefetch_pieces = 2;  ///< 0.878 ms, and 0.890 with none.
   static constexpr int round_tiles = 4;      ///< Qwen3 0.6B: 0.616 ms, and 0.649 with one.
   /// A weight up to this size gets two blocks a processor. SmolLM2 135M: 0.372 ms, and 0.398 with one.
@@ -48,7 +52,15 @@ inline few_geometry plan_few(const norm_settings& norm, int tiles, int columns, 
   few_geometry geometry{.tokens = tokens, .tiles = tiles};
   const bool small = std::int64_t{sites} * geometry.tiles * columns * stored_chunk_bytes / chunk_columns <=
                      tuning::small_bytes;
-  const int tiles_per_block = ceil_div(geometry.tiles, std::max(1, processors * (small ? 2 : 1) / sites));
+  const bool is_lone = tokens == 1 && sites == 1 && stored_chunk_bytes < chunk_bytes;
+  const bool doubles =
+      is_lone && stored_chunk_bytes < packed_chunk::value_bytes && shared_limit >= hopper_shared_bytes;
+  const int ring_bytes = doubles ? tuning::quantised_ring_bytes : tuning::ring_bytes;
+  const int most_piece_bytes = is_lone && stored_chunk_bytes > packed_chunk::value_bytes
+                                   ? tuning::most_packed_piece_bytes
+                                   : tuning::most_piece_bytes;
+  const int tiles_per_block =
+      ceil_div(geometry.tiles, std::max(1, processors * (small || doubles ? 2 : 1) / sites));
   const int slice_chunks = slice_chunks_of(columns);
 
   // A norm needs whole rows. Otherwise a long slice passes through the window in parts, and the windows
@@ -56,7 +68,7 @@ inline few_geometry plan_few(const norm_settings& norm, int tiles, int columns, 
   const int window_room =
       std::min(tuning::window_bytes, shared_limit / (3 * slices)) / (tokens * chunk_columns * 2);
   const int piece_chunks =
-      std::min({tuning::most_piece_bytes / stored_chunk_bytes, slice_chunks + 1, window_room}) / 2 * 2;
+      std::min({most_piece_bytes / stored_chunk_bytes, slice_chunks + 1, window_room}) / 2 * 2;
   const int fitting_chunks = window_room / piece_chunks * piece_chunks;
   geometry.piece_chunks = piece_chunks;
   geometry.window_chunks = norm.enabled ? slice_chunks : std::min(slice_chunks, fitting_chunks);
@@ -72,7 +84,7 @@ inline few_geometry plan_few(const norm_settings& norm, int tiles, int columns, 
   const int piece_bytes = piece_chunks * stored_chunk_bytes;
   const int slot_bytes = slices * piece_bytes;
   constexpr int static_bytes = 1024;
-  geometry.slots = std::min({tuning::most_slots, (tuning::ring_bytes + (piece_bytes / 2)) / piece_bytes,
+  geometry.slots = std::min({tuning::most_slots, (ring_bytes + (piece_bytes / 2)) / piece_bytes,
                              tiles_per_block * ceil_div(slice_chunks, piece_chunks),
                              (shared_limit - static_bytes - other_bytes) / slot_bytes});
   require(geometry.slots > 0, "linear: a fused norm of width {} does not fit in shared memory", columns);
