@@ -9,23 +9,24 @@ from program import stagecraft
 
 FORMATS = {
     "plain": ["--pack-weights=off"],
-    "default": [],
-    "heavy tails": ["--heavy-tails"],
+    "packed": ["--pack-weights=on"],
+    "heavy tails": ["--pack-weights=on", "--heavy-tails"],
     "fp8": ["--quantize=fp8"],
+    "fp8 inputs": ["--quantize=fp8", "--quantize-inputs=on"],
     "int8": ["--quantize=int8"],
     "int4": ["--quantize=int4"],
 }
 # One sequence, as a multiple of the speed of compiled PyTorch in bf16.
 TARGETS = {
-    "llama-3.2-1b": {"default": 1.45, "heavy tails": 1.45, "fp8": 1.8, "int4": 2.2},
-    "llama-3.1-8b": {"default": 1.4, "heavy tails": 1.4, "fp8": 1.9, "int4": 3.0},
+    "llama-3.2-1b": {"packed": 1.45, "heavy tails": 1.45, "fp8": 1.8, "int4": 2.2},
+    "llama-3.1-8b": {"packed": 1.4, "heavy tails": 1.4, "fp8": 1.9, "int4": 3.0},
 }
 # Published for the 8B shape in FP8 on an H100, with 128 tokens in and 128 out. It was not run here.
 TENSORRT_LLM_TOKENS_PER_S = 28_300
 
 
-def bench(shape: str, batch: int, prompt: int, tokens: int, *flags: str) -> dict[str, Any]:
-    sizes = [f"--batch={batch}", f"--prompt-tokens={prompt}", f"--max-tokens={tokens}", "--runs=3"]
+def bench(shape: str, batch: int, prompt: int, tokens: int, *flags: str, runs: int = 3) -> dict[str, Any]:
+    sizes = [f"--batch={batch}", f"--prompt-tokens={prompt}", f"--max-tokens={tokens}", f"--runs={runs}"]
     return stagecraft("bench", shape, "--backend=cuda", *sizes, *flags)
 
 
@@ -45,6 +46,16 @@ def format_rows(wanted: str) -> Iterator[str]:
                 f" 2048 prompt tokens {2048e3 / many['prefill_tokens_per_s']:.1f} ms"
             )
     if wanted in "formats throughput":
-        flags = ["--quantize=fp8", "--quantize-inputs=on", "--fp8-cache", "--max-batch-tokens=8192"]
-        rate = bench("llama-3.1-8b", 1024, 128, 128, *flags)["output_tokens_per_s"]
-        yield f"llama-3.1-8b in FP8: {rate:.0f} output tokens/s, target {TENSORRT_LLM_TOKENS_PER_S}"
+        for cache, flags in {"bf16": [], "FP8": ["--fp8-cache"]}.items():
+            report = bench(
+                "llama-3.1-8b",
+                1024,
+                128,
+                128,
+                *FORMATS["fp8 inputs"],
+                "--max-batch-tokens=8192",
+                *flags,
+                runs=1,
+            )
+            rate = f"{report['output_tokens_per_s']:.0f} output tokens/s"
+            yield f"llama-3.1-8b fp8 inputs, cache in {cache}: {rate}, target {TENSORRT_LLM_TOKENS_PER_S}"

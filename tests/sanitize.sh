@@ -34,11 +34,14 @@ check memcheck "$bin/test_kernels" --gtest_filter='GpuAttention.*:*GpuLinear*:*G
 jobs+=($!)
 check memcheck "$bin/test_api" --gtest_filter='*Requests.[BT]*float16:*ACachedPrefix*float16' &
 jobs+=($!)
+check memcheck "$bin/test_kernels" --gtest_filter='*GpuFormats*/packed:*GpuFormats*/int4_zeros_96:GpuFp8Inputs.*:GpuOrder.*' &
+jobs+=($!)
 # racecheck is too slow for more than a few steps.
 check racecheck "$bin/test_kernels" --gtest_filter='GpuAttention.Small:*GpuExperts*/100x2of8' &
 jobs+=($!)
-for family in llama qwen3 gpt2; do
-  generate=("$bin/stagecraft" generate --backend cuda --model "tests/fixtures/$family" --max-tokens 3
+for model in llama qwen3 gpt2 "llama --quantize int4 --fp8-cache" "qwen3 --pack-weights on"; do
+  read -r -a model_flags <<<"tests/fixtures/$model"
+  generate=("$bin/stagecraft" generate --backend cuda --model "${model_flags[@]}" --max-tokens 3
     --temperature 1 --top-p 0.9 --prompt "the cat sat on the mat today")
   check racecheck "${generate[@]}" &
   jobs+=($!)

@@ -50,8 +50,9 @@ class model_flags {
     add_choice(command, "--quantize-inputs", options.quantize.inputs, switches,
                "Whether products round their inputs to 8 bits too; by default the CPU's do with --quantize");
     command.add_flag("--fp8-cache", options.quantize.fp8_cache, "Round keys and values to FP8; not on cpu");
-    add_choice(command, "--pack-weights", options.pack_weights, switches,
-               "Whether the GPU packs bf16 weights, which loses nothing; by default where that is faster");
+    add_choice(
+        command, "--pack-weights", options.pack_weights, switches,
+        "Whether the GPU packs bf16 weights, which loses nothing: faster in decode, slower for prompts");
     command.add_option("--max-context", options.max_context, "The most tokens of prompt and output together");
     command.add_option("--cache-tokens", options.cache_tokens, "The size of the KV cache");
     command

@@ -1,8 +1,6 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
-#include <limits>
 
 #include "stagecraft/core/batch.hpp"
 #include "stagecraft/core/element_type.hpp"
@@ -22,8 +20,7 @@ struct target {
   bool on_gpu = false;
   /// The size of a coded matrix. Null if the back end keeps no codes, but the values that they stand for.
   std::size_t (*coded_bytes)(const weight_view&) = nullptr;
-  /// From this size up, a tensor is read faster as `packed_format`.
-  std::int64_t least_packed_values = std::numeric_limits<std::int64_t>::max();
+  int most_packed_tokens = 0;  ///< In steps of up to this many, a large matrix is faster as `packed_format`.
   bool fp8_cache =
       false;  ///< Whether the back end can have one and, once the options are known, whether it does.
 };

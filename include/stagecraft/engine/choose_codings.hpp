@@ -133,8 +133,10 @@ class coding_chooser {
         request.columns > widest_row(request))
       return false;
     if (options_.pack_weights) return *options_.pack_weights;
-    return std::int64_t{request.parts.front().rows} * request.columns >= device_.least_packed_values &&
-           packs_well(request);
+    // Packing all of Qwen3 0.6B's, which are smaller, takes its step from 0.65 ms to 0.75.
+    constexpr std::int64_t least_values = 8 << 20;
+    return options_.max_batch_tokens <= device_.most_packed_tokens &&
+           std::int64_t{request.parts.front().rows} * request.columns >= least_values && packs_well(request);
   }
 
   /// A matrix with many zeros, such as a pruned one, would be slower packed. Some rows from its middle tell.

@@ -168,6 +168,7 @@ inline target describe(element_type type, int shared_bytes) {
           .widest_fused_norm = (shared_bytes - fixed_bytes) / ((few_tokens + 2) * 2),
           .on_gpu = true,
           .coded_bytes = &coded_bytes,
+          .most_packed_tokens = shared_bytes >= hopper_shared_bytes ? 64 : 0,
           .fp8_cache = true};
 }
 
