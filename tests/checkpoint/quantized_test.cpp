@@ -287,6 +287,28 @@ TEST(quantized, names_a_tensor_that_is_wrong) {
   EXPECT_THAT([&] { read_floats(wide.source, "m.weight"); }, fails_with("m.weight", "4 bits"));
 }
 
+TEST(quantized, takes_groups_in_order_if_g_idx_was_never_filled_in) {
+  const packed_example example = example_of({});
+  for (const int filler : {0, -1}) {
+    packed_example unfilled = example;
+    std::ranges::fill(unfilled.group_of, filler);
+    EXPECT_EQ(read_floats(saved_checkpoint(unfilled).source, "m.weight"),
+              read_floats(saved_checkpoint(example).source, "m.weight"));
+  }
+}
+
+TEST(quantized, takes_a_pruned_model_that_is_stored_densely_as_plain) {
+  const auto method_of = [](const std::string& settings) {
+    return detail::quantization(config::from_text(R"({"compression_config": )" + settings + "}", "a config"))
+        .method;
+  };
+  EXPECT_EQ(method_of(R"({"sparsity_config": {"format": "dense"}})"), detail::quant_method::none);
+  EXPECT_THAT([&] { method_of(R"({"sparsity_config": {"format": "sparse-bitmask"}})"); },
+              fails_with("sparse-bitmask"));
+  EXPECT_THAT([&] { method_of(R"({"quantization_config": {"format": "int-quantized"}})"); },
+              fails_with("quantization_config"));
+}
+
 TEST(quantized, refuses_by_name_what_it_cannot_read) {
   const auto expect_refused = [](const char* method, const std::string& changes, const char* text) {
     json settings = json::parse("{" + changes + "}");

@@ -43,6 +43,12 @@ class quantization {
     const char* key = file.has("quantization_config") ? "quantization_config" : "compression_config";
     if (!file.has(key)) return;
     const config settings = file.section(key);
+    if (!file.has("quantization_config") &&
+        !settings.has("quant_method")) {  // As SparseML wrote of a pruned model.
+      refuse(settings, {"quantization_config", "config_groups"});
+      one_of(settings.section("sparsity_config"), "format", "dense", {"dense"});
+      return;
+    }
     const std::string name =
         one_of(settings, "quant_method", "", {"gptq", "awq", "fp8", "fbgemm_fp8", "compressed-tensors"});
     for (const char* list : {"modules_to_not_convert", "ignored_layers", "ignore"}) {

@@ -154,7 +154,10 @@ class layout_finder {
   void find_order(const char* child) {
     if (!has(child)) return;
     const std::vector<std::int64_t> group_of = integers(child, matrix_.columns);
-    if (std::ranges::count(group_of, -1) == matrix_.columns) return;  // compressed-tensors' "not set".
+    // One that was never filled in is all -1 in compressed-tensors, and all 0 in GPTQ.
+    if (std::ranges::count(group_of, -1) == matrix_.columns ||
+        std::ranges::count(group_of, 0) == matrix_.columns)
+      return;
     const coded_rows row = matrix_.coded.coding.shape(1, matrix_.columns);
     std::vector<int> order(row.columns);
     std::vector<int> sizes(row.groups());

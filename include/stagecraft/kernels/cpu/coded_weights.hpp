@@ -30,7 +30,8 @@ class coded_weights {
       input_.runs = memory.take<input_run>(input_.bytes(cuts.block_rows) / matrix_.run);
     } else {
       levels_ = memory.take(std::size_t{1} << matrix_.bits);
-      decoded_ = memory.take<std::byte>(size_of(math.operand) * panel_rows * cuts.piece_columns);
+      if (cuts.rows > 1 || !math.decodes_and_multiplies)
+        decoded_ = memory.take<std::byte>(size_of(math.operand) * panel_rows * cuts.piece_columns);
     }
   }
 
