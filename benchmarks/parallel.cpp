@@ -74,7 +74,10 @@ class slow_link final : public transport {
   [[nodiscard]] int size() const override { return inner_->size(); }
   void send(int to, std::shared_ptr<const packet> bytes) override { inner_->send(to, std::move(bytes)); }
   bool keep_sending() override { return inner_->keep_sending(); }
-  void abandon() noexcept override { inner_->abandon(); }
+
+  ~slow_link() override {
+    if (is_abandoned()) inner_->abandon();
+  }
 
   std::optional<packet> poll(int from) override {
     auto& held = held_[from];

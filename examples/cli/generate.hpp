@@ -4,6 +4,7 @@
 #include <exception>
 #include <fstream>
 #include <map>
+#include <optional>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -108,7 +109,11 @@ struct generate_command {
   /// Each line is printed as soon as those before it have been. A prompt that fails gets a line with its
   /// error.
   void run_file() {
+    // Only rank 0 comes back from loading, and needs the file. A lone process finds its faults first.
+    std::optional<stagecraft::language_model> llm;
+    if (model.is_parallel()) llm.emplace(model.load());
     const std::vector<std::string> prompts = read_prompts(prompts_file);
+    if (!llm) llm.emplace(model.load());
     std::map<std::size_t, std::string> early;
     std::size_t printed = 0;
     progress_bar bar;
@@ -124,7 +129,7 @@ struct generate_command {
       for (; early.contains(printed); ++printed) print(early.extract(printed).mapped());
       bar.draw("generating", printed + early.size(), prompts.size());
     };
-    model.load().generate_batch(prompts, options);
+    llm->generate_batch(prompts, options);
   }
 };
 

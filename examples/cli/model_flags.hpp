@@ -87,6 +87,7 @@ class model_flags {
     command.add_flag("!--no-prefix-cache", options.engine.prefix_caching, "Compute every prompt afresh");
   }
 
+  [[nodiscard]] bool is_parallel() const { return parallel_.is_on(); }
   void add_parallel(CLI::App& command) { parallel_.add_to(command); }
 
   void add_speculation(CLI::App& command) { speculation_.add_to(command); }

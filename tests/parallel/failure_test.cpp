@@ -42,6 +42,14 @@ TEST(Refusal, ASplitMustDivide) {
               each_says("3 KV heads", "2 tensor ranks"));
 }
 
+TEST(Refusal, ATransportServesNoJobAfterOneHasFailed) {
+  const auto twice = [](const parallel_options& own) {
+    EXPECT_THROW(fixture_loader("nowhere")(own), error);
+    return fixture_loader("llama")(own);
+  };
+  EXPECT_THAT(errors_of_job({.tensor = 2}, twice), each_says("a job has failed on this transport"));
+}
+
 TEST(Refusal, RanksMustAgree) {
   const auto errors = [](const rank_loader& first, const rank_loader& second) {
     return errors_of_job({.tensor = 2}, [&](const parallel_options& own) {

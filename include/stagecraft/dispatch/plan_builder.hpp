@@ -239,7 +239,7 @@ class plan_builder {
     transfer moved{is_summand ? transfer::kind::sum : transfer::kind::gather, output, output};
     if (!is_summand) {
       moved.whole = access().allocate(gathered_width, output.rows, output.type);
-      if (draft_.device.on_gpu)
+      if (draft_.own.memory.device().on_gpu)
         moved.scratch = access().allocate(ranks * output.width, output.rows, output.type).data;
     }
     if (surveying()) surveyed_.back().is_summed = is_summand;

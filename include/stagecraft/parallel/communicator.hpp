@@ -46,6 +46,7 @@ class communicator {
 
   communicator(std::shared_ptr<transport> link, std::chrono::milliseconds patience)
       : link_(std::move(link)), patience_(patience), rank_(link_->rank()), peers_(link_->size()) {
+    require(!link_->is_abandoned(), "a job has failed on this transport, so it can serve no other");
     for (int other = 0; other < size(); ++other) {
       if (other != rank_) others_.push_back(other);
     }
@@ -214,6 +215,11 @@ class communicator {
 
   void check_health() {
     const auto now = clock::now();
+    // While this whole process was paused, as in a suspended machine, it could neither hear nor work.
+    if (const auto paused = now - std::exchange(checked_, now); paused > patience_ / 2) {
+      for (peer& other : peers_) other.heard = std::min(now, other.heard + paused);
+      progressed_ = std::min(now, progressed_ + paused);
+    }
     const double seconds = std::chrono::duration<double>(patience_).count();
     for (const int other : others_) {
       if (!peers_[other].has_left && now - peers_[other].heard > patience_)
@@ -256,6 +262,7 @@ class communicator {
   std::function<void(const std::string&)> listener_;
   clock::time_point progressed_ = clock::now();
   clock::time_point pulsed_;
+  clock::time_point checked_ = clock::now();
   int work_ = 0;
   bool dozing_ = false;
   bool closing_ = false;

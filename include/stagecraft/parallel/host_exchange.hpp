@@ -45,10 +45,15 @@ class host_exchange final : public exchange {
     parts.reserve(grid_.tensor_ranks);
     for (const int peer : peers_) parts.push_back(theirs.emplace_back(receive(peer, bytes)).data());
     parts.insert(parts.begin() + grid_.tensor_rank(), started_.front()->data());
-    whole_.resize(std::max(whole_.size(), bytes_of(moved.whole, on)));
     const int rows = on.batch->rows_of(moved.values);
-    moved.what == transfer::kind::sum ? add(parts, moved.values.type, bytes) : join(parts, moved, rows);
-    on.link->copy(moved.whole.data, whole_.data(), bytes_of(moved.whole, on));
+    if (moved.what == transfer::kind::gather && moved.scratch == nullptr) {
+      join(parts, moved, rows, static_cast<std::byte*>(moved.whole.data));  // It is on the host.
+    } else {
+      whole_.resize(std::max(whole_.size(), bytes_of(moved.whole, on)));
+      moved.what == transfer::kind::sum ? add(parts, moved.values.type, bytes)
+                                        : join(parts, moved, rows, whole_.data());
+      on.link->copy(moved.whole.data, whole_.data(), bytes_of(moved.whole, on));
+    }
     started_.pop_front();
   }
 
@@ -87,12 +92,13 @@ class host_exchange final : public exchange {
     std::memcpy(&whole_[done], rest.data(), bytes - done);
   }
 
-  void join(std::span<const std::byte* const> parts, const transfer& moved, int rows) {
+  static void join(std::span<const std::byte* const> parts, const transfer& moved, int rows,
+                   std::byte* whole) {
     const std::size_t part_bytes = moved.values.width * size_of(moved.values.type);
     const std::size_t row_bytes = moved.whole.width * size_of(moved.values.type);
     for (int row = 0; row < rows; ++row) {
       for (std::size_t done = 0; done < row_bytes; done += part_bytes) {
-        std::memcpy(&whole_[(row * row_bytes) + done], parts[done / part_bytes] + (row * part_bytes),
+        std::memcpy(whole + (row * row_bytes) + done, parts[done / part_bytes] + (row * part_bytes),
                     std::min(part_bytes, row_bytes - done));
       }
     }

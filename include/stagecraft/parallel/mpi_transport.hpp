@@ -45,7 +45,7 @@ class mpi_transport final : public transport {
 
   /// Ending MPI waits for every rank, so after a failure it is left running, with the buffers that it holds.
   ~mpi_transport() override {
-    if (abandoned_) {
+    if (is_abandoned()) {
       [[maybe_unused]] const traffic* const left = traffic_.release();
       return;
     }
@@ -89,8 +89,6 @@ class mpi_transport final : public transport {
     return !traffic_->sent.empty();
   }
 
-  void abandon() noexcept override { abandoned_ = true; }
-
  private:
   struct leaving {
     std::shared_ptr<const packet> bytes;
@@ -124,7 +122,6 @@ class mpi_transport final : public transport {
   int rank_ = 0;
   int size_ = 0;
   bool owns_mpi_ = false;
-  bool abandoned_ = false;
 };
 
 }  // namespace stagecraft

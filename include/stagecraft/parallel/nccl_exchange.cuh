@@ -5,11 +5,14 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <functional>
 #include <future>
 #include <memory>
 #include <string_view>
+#include <thread>
+#include <utility>
 
 #include "stagecraft/dispatch/model_share.hpp"
 #include "stagecraft/kernels/cuda/runtime.cuh"
@@ -26,8 +29,8 @@ class nccl_exchange final : public exchange {
   static std::shared_ptr<exchange> make(communicator& ranks, const rank_grid& grid, int device) {
     auto made = std::make_shared<nccl_exchange>(grid);
     const cuda_kernels::device_scope scope(device);
-    made->tensor_ = connect(ranks, grid.first_of(grid.stage()), grid.tensor_ranks);
-    if (grid.stages > 1) made->all_ = connect(ranks, 0, ranks.size());
+    made->tensor_ = connect(ranks, grid.first_of(grid.stage()), grid.tensor_ranks, device);
+    if (grid.stages > 1) made->all_ = connect(ranks, 0, ranks.size(), device);
     return made;
   }
 
@@ -85,14 +88,28 @@ class nccl_exchange final : public exchange {
     return type == element_type::bf16 ? ncclBfloat16 : ncclFloat16;
   }
 
-  /// Joins the group of `count` ranks from `first` on.
-  static ncclComm_t connect(communicator& ranks, int first, int count) {
+  /// Joins the group of `count` ranks from `first` on. NCCL waits for ever for a rank that has stopped, so a
+  /// thread does that, and is left behind if the job fails.
+  static ncclComm_t connect(communicator& ranks, int first, int count, int device) {
+    constexpr std::chrono::seconds longest{300};
     ncclUniqueId id{};
     if (ranks.rank() == first) check(ncclGetUniqueId(&id), "starting");
     id = packet_reader(ranks.all_gather(packet_writer().put(id).take())[first]).get<ncclUniqueId>();
-    ncclComm_t group = nullptr;
-    check(ncclCommInitRank(&group, count, id, ranks.rank() - first), "connecting");
-    return group;
+    std::packaged_task<ncclComm_t()> task([id, count, device, own = ranks.rank() - first] {
+      cuda_kernels::check(cudaSetDevice(device), "selecting the device");
+      ncclComm_t group = nullptr;
+      check(ncclCommInitRank(&group, count, id, own), "connecting");
+      return group;
+    });
+    std::future<ncclComm_t> joined = task.get_future();
+    std::thread(std::move(task)).detach();
+    const auto start = std::chrono::steady_clock::now();
+    while (joined.wait_for(std::chrono::milliseconds(10)) != std::future_status::ready) {
+      ranks.note_progress();
+      require(std::chrono::steady_clock::now() - start < longest, "nccl: connecting has taken {} s",
+              longest.count());
+    }
+    return joined.get();
   }
 
   /// From [rank][row] to [row][rank].

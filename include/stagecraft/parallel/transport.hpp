@@ -26,8 +26,13 @@ class transport {
   virtual std::optional<packet> poll(int from) = 0;
   /// Moves packets on. False once all have left.
   virtual bool keep_sending() { return false; }
-  /// Says that some rank may never answer again.
-  virtual void abandon() noexcept {}
+
+  /// Says that some rank may never answer again, and that packets of a failed job may still arrive.
+  void abandon() noexcept { abandoned_ = true; }
+  [[nodiscard]] bool is_abandoned() const noexcept { return abandoned_; }
+
+ private:
+  bool abandoned_ = false;
 };
 
 }  // namespace stagecraft

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
 #include <span>
 #include <string>
 #include <string_view>
@@ -72,6 +73,8 @@ class agreement {
   all.add("max_context", options.max_context).add("cache_tokens", options.cache_tokens);
   all.add("max_sequences", options.max_sequences).add("max_batch_tokens", options.max_batch_tokens);
   all.add("eager", options.eager).add("profiling", options.ranges != nullptr);
+  const char* const nvtx = std::getenv("STAGECRAFT_NVTX");
+  all.add("STAGECRAFT_NVTX", nvtx != nullptr ? nvtx : "unset");
   all.add("quantize", name(options.quantize.format_for(false)));
   all.add("quantize's head", name(options.quantize.format_for(true)));
   all.add("quantize's inputs",
