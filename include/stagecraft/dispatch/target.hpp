@@ -21,8 +21,8 @@ struct target {
   /// The size of a coded matrix. Null if the back end keeps no codes, but the values that they stand for.
   std::size_t (*coded_bytes)(const weight_view&) = nullptr;
   int most_packed_tokens = 0;  ///< In steps of up to this many, a large matrix is faster as `packed_format`.
-  bool fp8_cache =
-      false;  ///< Whether the back end can have one and, once the options are known, whether it does.
+  bool has_fp8_cache = false;
+  bool fp8_cache = false;  ///< The options ask for it.
 };
 
 /// A kind of batch that gets a plan of its own.

@@ -190,7 +190,7 @@ class lowered_model {
   }
 
   static target as_asked(target device, const model_definition& definition, const load_options& options) {
-    require(device.fp8_cache || !options.quantize.fp8_cache, "the {} back end has no FP8 cache",
+    require(device.has_fp8_cache || !options.quantize.fp8_cache, "the {} back end has no FP8 cache",
             definition.backend.name);
     device.fp8_cache = options.quantize.fp8_cache;
     return device;

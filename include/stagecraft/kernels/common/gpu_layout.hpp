@@ -169,7 +169,7 @@ inline target describe(element_type type, int shared_bytes) {
           .on_gpu = true,
           .coded_bytes = &coded_bytes,
           .most_packed_tokens = shared_bytes >= hopper_shared_bytes ? 64 : 0,
-          .fp8_cache = true};
+          .has_fp8_cache = true};
 }
 
 }  // namespace stagecraft::gpu_layout

@@ -22,7 +22,7 @@ class runtime {
  public:
   /// It always widens to fp32, and fuses nothing. It rounds as a cache in FP8 would, and saves no memory by
   /// it.
-  static target describe(element_type /*type*/, bool /*fuse*/) { return {.fp8_cache = true}; }
+  static target describe(element_type /*type*/, bool /*fuse*/) { return {.has_fp8_cache = true}; }
 
   static std::size_t scratch_bytes(int /*threads*/) { return 0; }
 
