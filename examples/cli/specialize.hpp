@@ -78,11 +78,10 @@ struct specialize_command {
     command.callback([this] { run(); });
   }
 
-  /// Empty for plain weights, which a shape packs by default.
+  /// Empty for plain weights.
   static std::string formats_line(const stagecraft::model_outline& outline) {
     std::set<std::string_view> names(outline.info.formats.begin(), outline.info.formats.end());
     for (const auto& [name, matrix] : outline.quantized) names.insert(matrix.coded.coding.format->name);
-    names.erase(stagecraft::packed_format::name);
     if (names.empty()) return "";
     return fmt::format("  using formats = stagecraft::format_list<stagecraft::{}_format>;\n",
                        fmt::join(names, "_format, stagecraft::"));

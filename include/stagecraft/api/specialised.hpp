@@ -21,7 +21,7 @@ struct shape_field {
 };
 
 /// One model's sizes as constants. `stagecraft specialize` writes such a struct. For quantised weights, it
-/// also names a `format_list` as its `formats`.
+/// also names a `format_list` as its `formats`. It may set `has_fp8_cache`.
 template <class Shape>
 concept model_shape = requires {
   { Shape::head_dim } -> std::convertible_to<int>;
@@ -44,24 +44,24 @@ void require_field(const config& file, const auto& understood, const shape_field
           found, built.value);
 }
 
-template <element_type Type>
-using lossless_formats =
-    std::conditional_t<Type == element_type::bf16, format_list<packed_format>, format_list<>>;
-
 /// The GPU's kernels for one head size, one element type and some formats.
-template <int HeadSize, element_type Type, class Formats = lossless_formats<Type>>
+template <int HeadSize, element_type Type, class Formats = format_list<>, bool Fp8Cache = false>
 struct narrow_cuda : cuda {
   using formats = Formats;
   using head_sizes = std::integer_sequence<int, HeadSize>;
   static constexpr bool has_bf16 = Type == element_type::bf16;
   static constexpr bool has_f16 = Type == element_type::f16;
+  static constexpr bool has_fp8_cache = Fp8Cache;
 };
 
 template <class Shape>
-struct formats_for : std::type_identity<lossless_formats<gpu_layout::type_for(Shape::dtype)>> {};
+struct formats_for : std::type_identity<format_list<>> {};
 template <class Shape>
   requires requires { typename Shape::formats; }
 struct formats_for<Shape> : std::type_identity<typename Shape::formats> {};
+
+template <class Shape>
+concept names_fp8_cache = Shape::has_fp8_cache;
 
 template <class Family, class Backend>
 struct narrowed : std::type_identity<Backend> {};
@@ -69,7 +69,8 @@ template <class Family>
   requires model_shape<typename Family::shape>
 struct narrowed<Family, cuda>
     : std::type_identity<narrow_cuda<Family::shape::head_dim, gpu_layout::type_for(Family::shape::dtype),
-                                     typename formats_for<typename Family::shape>::type>> {};
+                                     typename formats_for<typename Family::shape>::type,
+                                     names_fp8_cache<typename Family::shape>>> {};
 
 }  // namespace detail
 

@@ -129,6 +129,8 @@ class coding_chooser {
   }
 
   [[nodiscard]] bool packs(const weight_request& request) const {
+    require(options_.pack_weights != true || is_built(*format_of<packed_format>),
+            "pack_weights: packed is not among this build's formats for {}", definition_.backend.name);
     if (!device_.on_gpu || device_.type != element_type::bf16 || !is_built(*format_of<packed_format>) ||
         request.columns > widest_row(request))
       return false;
