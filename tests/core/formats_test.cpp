@@ -51,12 +51,12 @@ RC_GTEST_PROP(Formats, QuantisingTakesTheNearestOfAGroupsLevels, ()) {
   std::vector<float> back(columns);
   decode_row(format, codes, 0, back.data());
   for (int i = 0; i < columns; ++i) {
-    const double scale = codes.scales[i / codes.group];
+    const int group = i / codes.group;
+    const double scale = codes.scales[group];
     const double error = std::abs(back[i] - values[i]) - (scale / 1000);
     RC_ASSERT(error <= (format.is_integer ? scale / 2 : (std::abs(values[i]) / 16) + (scale / 1024)));
     for (unsigned code = 0; code < 1U << format.bits; ++code)
-      RC_ASSERT(error <=
-                std::abs(((double{format.level(code)} - codes.zeros[i / codes.group]) * scale) - values[i]));
+      RC_ASSERT(error <= std::abs(((double{format.level(code)} - codes.zeros[group]) * scale) - values[i]));
   }
 }
 
