@@ -211,6 +211,7 @@ class product {
   [[nodiscard]] std::vector<element> draw() const {
     std::mt19937 random(weight_.columns);
     std::vector<element> values;
+    values.reserve(std::size_t{1} * tokens_ * weight_.columns);
     for (int i = 0; i < tokens_ * weight_.columns; ++i)
       values.emplace_back(std::normal_distribution<float>(0, 1)(random) *
                           static_cast<float>(1 + (i / weight_.columns % 7)));
