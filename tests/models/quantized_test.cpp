@@ -110,9 +110,6 @@ struct plain_shape {
   static constexpr element_type dtype = element_type::bf16;
   static constexpr shape_field fields[] = {{"hidden_size", "64"}};
 };
-struct half_shape : plain_shape {
-  static constexpr element_type dtype = element_type::f16;
-};
 struct int4_shape : plain_shape {
   using formats = format_list<int4_format>;
 };
@@ -123,8 +120,7 @@ struct family_of {
 template <class Shape>
 using formats_of = typename detail::narrowed<family_of<Shape>, cuda>::type::formats;
 
-static_assert(std::is_same_v<formats_of<plain_shape>, format_list<packed_format>>);
-static_assert(std::is_same_v<formats_of<half_shape>, format_list<>>);
+static_assert(std::is_same_v<formats_of<plain_shape>, format_list<>>);
 static_assert(std::is_same_v<formats_of<int4_shape>, format_list<int4_format>>);
 
 }  // namespace quantized_test

@@ -228,11 +228,11 @@ __device__ void merge_parts(const decode_attention_call<Variant>& call, const sp
 }
 
 /// The eight computing warps widen a slot of `count` rows and release it. They leave out row `skipped`.
-template <class T, int HeadSize>
+template <int Together, class T, int HeadSize>
 __device__ void widen_slot(const kv_ring<cached_fp8, HeadSize>& ring, const ring_cursor& slot, int count,
                            int skipped, T* wide) {
   const auto* const bytes = reinterpret_cast<const uint2*>(ring.data(slot));
-#pragma unroll 4
+#pragma unroll Together
   for (int i = thread_index(); i < round_up(count, 16) * (HeadSize / 8); i += split_block::workers) {
     const uint4 vector = widen_fp8<T>(bytes[i]);
     if ((i / HeadSize * 8) + (i % 8) != skipped) reinterpret_cast<uint4*>(wide)[i] = vector;
@@ -329,7 +329,7 @@ __device__ void attend_part(const decode_attention_call<Variant>& call, const sp
         T* const wide = reinterpret_cast<T*>(operands) + (block::queries * geometry.round_keys);
         const int new_row = geometry.appends && next_key == tile.end_key ? next_key - 1 - key : -1;
         if (new_row >= 0 && adds_row && is_value == are_values) add_row(wide, new_row);
-        widen_slot(ring, slot, next_key - key, new_row, wide);
+        widen_slot<changes_scores<Variant> ? 2 : 4>(ring, slot, next_key - key, new_row, wide);
         return wide;
       } else {
         return ring.data(slot);
