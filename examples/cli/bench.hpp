@@ -99,7 +99,8 @@ struct bench_command {
     if (options.max_context == 0) options.max_context = prompt_tokens + max_tokens;
     stagecraft::require(options.max_context >= prompt_tokens + max_tokens,
                         "--max-context must hold the prompt and the output");
-    const auto cache_tokens = std::int64_t{batch} * stagecraft::round_up(options.max_context, 64);
+    // The scheduler admits a sequence only if half a page stays free for each that runs.
+    const auto cache_tokens = std::int64_t{batch} * (stagecraft::round_up(options.max_context, 64) + 32);
     if (options.cache_tokens == 0)
       options.cache_tokens = static_cast<int>(std::min<std::int64_t>(cache_tokens, 1 << 30));
     stagecraft::op_profile profile;

@@ -128,6 +128,16 @@ TEST_F(Cli, BenchWritesAProfile) {
   EXPECT_EQ(json::parse(read_file(folder / "trace"))["traceEvents"][0]["name"], "embedding");
 }
 
+TEST_F(Cli, BenchDecodesAWholeBatchOfShortPromptsTogether) {
+  EXPECT_EQ(run("bench --batch 12 --prompt-tokens 4 --max-tokens 20 --runs 1 --profile trace" + model).status,
+            0);
+  const json trace = json::parse(read_file(folder / "trace"));
+  const auto is_whole_batch = [](const json& event) {
+    return event["name"] == "embedding" && event["args"]["tokens"] == 12;
+  };
+  EXPECT_GT(std::ranges::count_if(trace["traceEvents"], is_whole_batch), 0);
+}
+
 TEST_F(Cli, SpecializeOverwritesNothing) {
   write_file(folder / "project/main.cpp", "mine");
   expect_failure("specialize --out project" + model, "project is in the way");
