@@ -16,8 +16,8 @@ namespace stagecraft::cuda_kernels {
 /// A lane's part of a chunk: for each 16 columns, the first operand of a product.
 using chunk_operands = uint4[4];
 
-/// A kernel is compiled for plain weights, or for a list of formats among which it branches. That is a third
-/// of the code of a kernel for each.
+/// A kernel is compiled for plain weights, or for a list of formats among which it branches. So a format adds
+/// no kernel for products.
 using plain_weights = format_list<>;
 struct plain_format {};
 
