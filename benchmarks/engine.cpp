@@ -20,6 +20,7 @@
 #include <vector>
 
 #include "../examples/cli/shapes.hpp"
+#include "../tests/support/forwarding_model.hpp"
 #include "stagecraft/api/load.hpp"
 #include "stagecraft/kernels/cuda/runtime.cuh"
 
@@ -39,28 +40,18 @@ language_model load_shape(const std::string& shape, load_options options = {}) {
 }
 
 /// Passes steps to a model, and calls `mark` before and after it queues each.
-class marked_model : public model {
+class marked_model : public test::forwarding_model {
  public:
   marked_model(std::unique_ptr<model> inner, std::function<void()> mark)
-      : inner_(std::move(inner)), mark_(std::move(mark)) {}
+      : forwarding_model(std::move(inner)), mark_(std::move(mark)) {}
 
-  [[nodiscard]] const model_info& info() const override { return inner_->info(); }
   void submit(std::span<const chunk> chunks) override {
     mark_();
-    inner_->submit(chunks);
+    forwarding_model::submit(chunks);
     mark_();
-  }
-  void draw(std::span<const std::uint32_t* const> masks) override { inner_->draw(masks); }
-  std::vector<output_result> wait() override { return inner_->wait(); }
-  [[nodiscard]] const token_logprob* top(int output) const override { return inner_->top(output); }
-  std::vector<float> logits(int first, int count) override { return inner_->logits(first, count); }
-  void copy_page(int from, int to) override { inner_->copy_page(from, to); }
-  std::vector<tapped_key> trace(const chunk& part, std::span<const tap> taps) override {
-    return inner_->trace(part, taps);
   }
 
  private:
-  std::unique_ptr<model> inner_;
   std::function<void()> mark_;
 };
 

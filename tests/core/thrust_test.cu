@@ -4,6 +4,7 @@
 #include <thrust/device_vector.h>
 #include <thrust/host_vector.h>
 
+#include "support/device_array.cuh"
 #include "support/errors.hpp"
 
 namespace stagecraft::test {
@@ -19,8 +20,7 @@ TEST(views, a_thrust_vector_gives_rows) {
 }
 
 TEST(views, a_device_vector_survives_a_round_trip) {
-  int devices = 0;
-  if (cudaGetDeviceCount(&devices) != cudaSuccess || devices == 0) GTEST_SKIP() << "there is no GPU";
+  if (!has_gpu()) GTEST_SKIP() << "there is no GPU";
   thrust::device_vector<float> vector(6, 2.5F);
   const auto [first, last] = to_thrust<float>(from_thrust(vector, 3).values, 2);
   const thrust::host_vector<float> copy(first, last);

@@ -11,14 +11,12 @@
 
 #include "kernels/sampling_suite.hpp"
 #include "stagecraft/kernels/cuda/sampler.cuh"
+#include "support/device_array.cuh"
 
 namespace stagecraft::test {
 
 struct cuda_sampler {
-  static bool available() {
-    int devices = 0;
-    return cudaGetDeviceCount(&devices) == cudaSuccess && devices > 0;
-  }
+  static bool available() { return has_gpu(); }
 
   template <class T>
   static std::shared_ptr<void> copy(const std::vector<T>& values) {

@@ -5,6 +5,7 @@
 
 #include "stagecraft/engine/ngram_lookup.hpp"
 #include "support/errors.hpp"
+#include "support/forwarding_model.hpp"
 #include "support/plain_loop.hpp"
 #include "support/random_model.hpp"
 #include "support/random_requests.hpp"
@@ -62,29 +63,21 @@ TEST(RankRequests, RunOnBothWithGuesses) {
 }
 
 /// Notes how many sequences each step has, and how many steps are queued with it.
-class step_counter final : public model {
+class step_counter final : public forwarding_model {
  public:
   step_counter(std::unique_ptr<model> inner, std::vector<std::pair<int, int>>& steps)
-      : inner_(std::move(inner)), steps_(steps) {}
+      : forwarding_model(std::move(inner)), steps_(steps) {}
 
-  [[nodiscard]] const model_info& info() const override { return inner_->info(); }
   void submit(std::span<const chunk> chunks) override {
     steps_.emplace_back(chunks.size(), ++queued_);
-    inner_->submit(chunks);
+    forwarding_model::submit(chunks);
   }
   std::vector<output_result> wait() override {
     --queued_;
-    return inner_->wait();
-  }
-  [[nodiscard]] const token_logprob* top(int output) const override { return inner_->top(output); }
-  std::vector<float> logits(int first, int count) override { return inner_->logits(first, count); }
-  void copy_page(int from, int to) override { inner_->copy_page(from, to); }
-  std::vector<tapped_key> trace(const chunk& part, std::span<const tap> taps) override {
-    return inner_->trace(part, taps);
+    return forwarding_model::wait();
   }
 
  private:
-  std::unique_ptr<model> inner_;
   std::vector<std::pair<int, int>>& steps_;
   int queued_ = 0;
 };
