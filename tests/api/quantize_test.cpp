@@ -165,18 +165,19 @@ TEST(QuantizeOptions, AnFp8CacheMovesTheGpusLogitsAsMuchAsItsTwins) {
   EXPECT_NEAR(change(options_for("float16")) / change(options_for("native")), 1, 0.2);
 }
 
-TEST(PackedWeights, AreTheDefaultOnlyForLargeMatricesAndSmallSteps) {
-  const auto formats = [](int width, const load_options& options) {
-    const std::string text =
-        fmt::format(R"({{"model_type": "llama", "dtype": "bfloat16", "num_hidden_layers": 1, "vocab_size": 64,
+TEST(PackedWeights, AreTheDefaultOnlyForLargeHeadsOrInSmallSteps) {
+  const auto formats = [](int width, const load_options& options, int vocabulary = 64) {
+    const std::string text = fmt::format(
+        R"({{"model_type": "llama", "dtype": "bfloat16", "num_hidden_layers": 1, "vocab_size": {1},
         "hidden_size": {0}, "intermediate_size": {0}, "num_attention_heads": 8}})",
-                    width);
+        width, vocabulary);
     return inspect(config::from_text(text, "a shape"), options).info.formats;
   };
   EXPECT_THAT(formats(4096, {.max_batch_tokens = 64}), ElementsAre("packed"));
   EXPECT_THAT(formats(4096, {.max_batch_tokens = 64, .pack_weights = false}), ElementsAre());
   EXPECT_THAT(formats(4096, {.type = element_type::f16, .max_batch_tokens = 64}), ElementsAre());
   EXPECT_THAT(formats(4096, {}), ElementsAre());
+  EXPECT_THAT(formats(1024, {}, 32000), ElementsAre("packed"));
   EXPECT_THAT(formats(1024, {.max_batch_tokens = 64}), ElementsAre());
 }
 

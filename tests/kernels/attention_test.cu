@@ -68,6 +68,10 @@ class trial {
                  : std::min(stride - ((position + 2) % stride), length - position - 2);
     };
     expect_same(on_gpu(edges), whole, "decode");
+    if constexpr (has_warps) {
+      by_warps_ = true;
+      expect_same(on_gpu(edges), whole, "decode by warps");
+    }
     fused_ = true;
     expect_same(on_gpu(edges), whole, "fused decode");
     invariant_ = false;
@@ -77,6 +81,7 @@ class trial {
 
  private:
   static constexpr bool in_fp8 = cuda_kernels::is_fp8<Cached>;
+  static constexpr bool has_warps = in_fp8 && HeadSize <= 128;
   using results = std::vector<std::vector<float>>;
 
   std::vector<float> random_values(std::size_t size, float mean, float deviation) {
@@ -168,6 +173,13 @@ class trial {
       cuda_kernels::attend<T, HeadSize, Cached>(decode_attention_call<Variant>{call, heads}, view, queue_);
     } else {
       cuda_kernels::transform_heads<T>({call.input, shape_, heads, cache, call.input}, view, queue_);
+      if constexpr (has_warps) {
+        if (by_warps_ && view.longest_chunk == 1 &&
+            cuda_kernels::has_warp_attention<T, HeadSize>(call, queue_)) {
+          cuda_kernels::launch_warp_attention<T, HeadSize>(call, view, queue_);
+          return output.read();
+        }
+      }
       cuda_kernels::attend<T, HeadSize, Cached>(call, view, queue_);
     }
     return output.read();
@@ -220,6 +232,7 @@ class trial {
   results expected_;
   cuda_kernels::owned_stream stream_ = cuda_kernels::make_stream();
   cuda_kernels::launcher queue_{stream_.get(), cuda_kernels::chaining::on};
+  bool by_warps_ = false;
   bool fused_ = false;
   bool invariant_ = true;
 };
@@ -263,10 +276,15 @@ TEST_F(GpuAttention, ACacheInFp8) {
   for (const problem& settings :
        std::vector<problem>{{.group = 4, .kv_heads = 2, .lengths = {700, 1, 129, 64}},
                             {.group = 17, .lengths = {13, 513}, .page_tokens = 48, .rotated = 64},
-                            {.group = 2, .kv_heads = 2, .lengths = many, .page_tokens = 16}}) {
+                            {.group = 2, .kv_heads = 2, .lengths = many, .page_tokens = 16},
+                            {.group = 8, .lengths = {4200}, .page_tokens = 96},
+                            {.group = 3, .kv_heads = 6, .lengths = many, .rotated = 64}}) {
     trial<__half, 64, causal, cached_fp8>(settings, {}, {}).check();
     trial<__nv_bfloat16, 128, causal, cached_fp8>(settings, {}, {}).check();
   }
+  trial<__half, 64, sliding_window, cached_fp8>({.group = 2, .lengths = {700}}, sliding_window{200},
+                                                sliding_window{200})
+      .check();
   trial<__nv_bfloat16, 256, sliding_window, cached_fp8>({.group = 2, .lengths = {520}}, sliding_window{200},
                                                         sliding_window{200})
       .check();

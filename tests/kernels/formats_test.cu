@@ -200,7 +200,7 @@ class product {
                                              tiling.split));
                     visit(run([&](linear_call<> call, const step& on) {
                       if (in_fp8<Formats>)
-                        call.input = round_to_fp8<element>(call.input, tokens_, call.scratch, *on.queue);
+                        call.input = round_to_fp8<element>(call.input, {}, tokens_, call.scratch, *on.queue);
                       launch_hopper_linear<element, Formats>(call, tiling, *on.queue);
                     }));
                   });
@@ -284,16 +284,21 @@ variant at_load() {
   return {std::string(Format::name), {format_of<Format>, Format::group, Format::has_zeros}};
 }
 
-INSTANTIATE_TEST_SUITE_P(
-    Codings, GpuFormats,
-    testing::Values(variant{"packed", {format_of<packed_format>}}, at_load<fp8_format>(),
-                    at_load<int8_format>(), at_load<int4_format>(), at_load<guide::squares>(),
-                    variant{"fp8_blocks", {format_of<fp8_format>, 128, false, element_type::f32, true}},
-                    variant{"int8_zeros_32", {format_of<int8_format>, 32, true, element_type::bf16, true}},
-                    variant{"int8_rows", {format_of<int8_format>, 0, false, element_type::bf16, true}},
-                    variant{"int4_zeros_96", {format_of<int4_format>, 96, true, element_type::bf16, true}},
-                    variant{"int4_128", {format_of<int4_format>, 128, false, element_type::bf16, true}}),
-    [](const auto& info) { return info.param.name; });
+std::vector<variant> variants() {
+  return {variant{"packed", {format_of<packed_format>}},
+          at_load<fp8_format>(),
+          at_load<int8_format>(),
+          at_load<int4_format>(),
+          at_load<guide::squares>(),
+          variant{"fp8_blocks", {format_of<fp8_format>, 128, false, element_type::f32, true}},
+          variant{"int8_zeros_32", {format_of<int8_format>, 32, true, element_type::bf16, true}},
+          variant{"int8_rows", {format_of<int8_format>, 0, false, element_type::bf16, true}},
+          variant{"int4_zeros_96", {format_of<int4_format>, 96, true, element_type::bf16, true}},
+          variant{"int4_128", {format_of<int4_format>, 128, false, element_type::bf16, true}}};
+}
+
+INSTANTIATE_TEST_SUITE_P(Codings, GpuFormats, testing::ValuesIn(variants()),
+                         [](const auto& info) { return info.param.name; });
 
 TEST(GpuPacking, KeepsEveryBitPattern) {
   if (!test::has_gpu()) GTEST_SKIP() << "there is no GPU";
@@ -374,16 +379,45 @@ TEST(GpuFp8Inputs, MatchExactSumsAndGiveTheSameBitsInAnyBatch) {
   }
 }
 
+TEST(GpuFp8Inputs, AreTheSameWithANormFusedOrBefore) {
+  if (!test::has_gpu()) GTEST_SKIP() << "there is no GPU";
+  constexpr int columns = 1168;
+  constexpr int tokens = 21;
+  const coded_matrix matrix({nullptr,
+                             72,
+                             columns,
+                             weight_layout::matrix,
+                             {format_of<fp8_format>, 0, false, element_type::f32, true, true}},
+                            element_type::bf16);
+  const product trial(matrix.view, tokens);
+  const device_array<element> vectors(trial.input);
+  const device_array<element> normed(trial.input.size());
+  for (const bool centred : std::array{false, true}) {
+    const norm_settings norm{vectors.data(), centred ? vectors.data() + columns : nullptr, 1e-5F, centred,
+                             true};
+    const std::vector<float> fused = trial.run([&](linear_call<> call, const step& on) {
+      call.norm = norm;
+      launch_linear<element, built>(call, on);
+    });
+    EXPECT_TRUE(fused == trial.run([&](linear_call<> call, const step& on) {
+      const tensor input = call.input;
+      call.input.data = normed.data();
+      launch_norm<element>({input, norm, call.input}, on);
+      launch_linear<element, built>(call, on);
+    }));
+  }
+}
+
 TEST(FewTokens, EveryFormatFitsTheSharedMemoryOfEveryGpu) {
   const int any_bias = 0;
   for (const int limit : std::array{99 * 1024, 163 * 1024, 227 * 1024}) {
     const int widest_norm = gpu_layout::describe(element_type::f16, limit).widest_fused_norm;
-    for (const int bytes : std::array{544, 576, 640, 1056, 1088, 1152, 1552}) {
+    for (const variant& one : variants()) {
       for (int columns = 8; columns <= 40960; columns += 56) {
+        const weight_view weight{.columns = columns, .coding = one.coding};
         for (int i = 0; i < 2 * gpu_layout::few_tokens; ++i) {
           const norm_settings norm{.bias = &any_bias, .enabled = i % 2 == 1 && columns <= widest_norm};
-          ASSERT_LE(plan_few(norm, 10000, columns, 1 + (i / 2), 1, 82, limit, bytes).shared_bytes + 1024,
-                    limit);
+          ASSERT_LE(plan_few(norm, 10000, weight, 1 + (i / 2), 1, 82, limit).shared_bytes + 1024, limit);
         }
       }
     }

@@ -178,7 +178,8 @@ TEST(FewTokens, EveryWidthFitsTheSharedMemoryOfEveryGpu) {
     for (int columns = 8; columns <= 65536; columns += 8) {
       for (int i = 0; i < 2 * gpu_layout::few_tokens; ++i) {
         const norm_settings norm{.bias = &any_bias, .enabled = i % 2 == 1 && columns <= widest_norm};
-        ASSERT_LE(plan_few(norm, 10000, columns, 1 + (i / 2), 1, 82, limit).shared_bytes + 1024, limit);
+        ASSERT_LE(plan_few(norm, 10000, {.columns = columns}, 1 + (i / 2), 1, 82, limit).shared_bytes + 1024,
+                  limit);
       }
     }
   }

@@ -105,7 +105,7 @@ class coding_chooser {
   [[nodiscard]] std::optional<matrix_coding> made(const weight_request& request, weight_use use) const {
     const weight_format* format = options_.quantize.format_for(use == weight_use::head);
     if (format == nullptr)
-      return packs(request) ? std::optional(matrix_coding{{format_of<packed_format>}}) : std::nullopt;
+      return packs(request, use) ? std::optional(matrix_coding{{format_of<packed_format>}}) : std::nullopt;
     require(!format->is_lossless(), "quantize: {} is no quantised format; see pack_weights", format->name);
     require(is_built(*format), "quantize: {} is not among this build's formats for {}", format->name,
             definition_.backend.name);
@@ -128,7 +128,7 @@ class coding_chooser {
     return weight_loader::widest_coded_row;
   }
 
-  [[nodiscard]] bool packs(const weight_request& request) const {
+  [[nodiscard]] bool packs(const weight_request& request, weight_use use) const {
     require(options_.pack_weights != true || is_built(*format_of<packed_format>),
             "pack_weights: packed is not among this build's formats for {}", definition_.backend.name);
     if (!device_.on_gpu || device_.type != element_type::bf16 || !is_built(*format_of<packed_format>) ||
@@ -137,8 +137,12 @@ class coding_chooser {
     if (options_.pack_weights) return *options_.pack_weights;
     // Packing all of Qwen3 0.6B's, which are smaller, takes its step from 0.65 ms to 0.75.
     constexpr std::int64_t least_values = 8 << 20;
-    return options_.max_batch_tokens <= device_.most_packed_tokens &&
-           std::int64_t{request.parts.front().rows} * request.columns >= least_values && packs_well(request);
+    if (device_.most_packed_tokens == 0 ||
+        std::int64_t{request.parts.front().rows} * request.columns < least_values)
+      return false;
+    // A long prompt takes 7% more time with every matrix packed, but the head sees only its last token.
+    return (use == weight_use::head || options_.max_batch_tokens <= device_.most_packed_tokens) &&
+           packs_well(request);
   }
 
   /// A matrix with many zeros, such as a pruned one, would be slower packed. Some rows from its middle tell.

@@ -61,14 +61,16 @@ class linear : public tensor_op<"linear", role::linear, Out, In> {
     weight_request bias{options_.bias ? biases_ : std::vector<weight_part>()};
     if (plan.share().splits_tensors()) detail::split_linear(plan, options_.split, call.input, matrix, bias);
     const bool copies = plan.copies_input(matrix);
-    if (call.norm.enabled &&
-        (copies || !plan.kind().few_tokens || call.input.width > plan.device().widest_fused_norm)) {
+    call.weight = plan.weight(matrix, use_on(call.input));
+    // The GPU's kernel that rounds an input takes a norm too.
+    const bool takes_norm =
+        copies ? plan.device().on_gpu && call.weight.coding.coarse_inputs : plan.kind().few_tokens;
+    if (call.norm.enabled && (!takes_norm || call.input.width > plan.device().widest_fused_norm)) {
       const tensor normed = plan.allocate_like(call.input);
       plan.launch(norm_call{call.input, std::exchange(call.norm, {}), normed});
       call.input = normed;
     }
     if (copies) call.scratch = plan.allocate_like(call.input).data;
-    call.weight = plan.weight(matrix, use_on(call.input));
     if (!bias.parts.empty()) call.bias = plan.weight(bias).data;
     const tensor product{nullptr, call.weight.rows,
                          options_.fp32_output ? element_type::f32 : call.input.type, call.input.rows};

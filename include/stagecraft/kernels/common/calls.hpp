@@ -67,7 +67,7 @@ struct linear_call {
   const void* bias = nullptr;
   Tail tail = {};
   tensor output = {};
-  /// Of the input's size, if that must be reordered or rounded for the weight first. Then there is no norm.
+  /// Of the input's size, if that must be reordered or rounded for the weight first.
   void* scratch = nullptr;
 
   template <class OtherTail>

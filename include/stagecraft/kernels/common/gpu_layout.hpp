@@ -44,25 +44,45 @@ STAGECRAFT_HOST_DEVICE inline std::int64_t packed_index(const weight_view& weigh
   return (block * 256) + (lane * 8) + value;
 }
 
-STAGECRAFT_HOST_DEVICE constexpr int code_bytes(int bits) { return tile_rows * chunk_columns * bits / 8; }
-
-/// A quantised chunk is its codes and then planes of a 16-bit number for each row: the scales and, where
-/// there is a second, the zeros of an integer format or else what the scales lost in rounding.
+/// A coded tile is its chunks' codes, and then their records; the copy engine is 8% slower for codes that do
+/// not start a line. A quantised chunk's record is planes of a 16-bit number for each row: the scales and,
+/// where there is a second, the zeros of an integer format or else what the scales lost in rounding.
 struct chunk_form {
   static constexpr int plane_bytes = 2 * tile_rows;
+  static constexpr int line_bytes = 128;
 
-  int bytes = chunk_bytes;
+  int code_bytes = chunk_bytes;
+  int record_bytes = 0;
+  int record_step =
+      0;              ///< From one chunk's record to the next. Chunks share one if whole rows share a scale.
   int half_step = 0;  ///< To the planes of the last 32 columns, if they have their own.
   bool has_second = false;
+  int first_record;  ///< Within a tile.
+  int tile_bytes;
 
-  explicit chunk_form(const weight_coding& coding) {
-    if (coding.format == nullptr) return;
-    bytes = code_bytes(coding.format->bits) + packed_chunk::record_bytes;
-    if (coding.format->is_lossless()) return;
-    has_second = coding.format->is_integer ? coding.has_zeros : coding.scale_type != element_type::bf16;
-    const int planes = has_second ? 2 * plane_bytes : plane_bytes;
-    half_step = coding.group % chunk_columns != 0 ? planes : 0;
-    bytes = code_bytes(coding.format->bits) + planes + half_step;
+  explicit chunk_form(const weight_view& weight) {
+    const weight_coding& coding = weight.coding;
+    if (coding.format != nullptr) code_bytes = chunk_bytes / 16 * coding.format->bits;
+    if (coding.format != nullptr && coding.format->is_lossless()) {
+      record_bytes = record_step = packed_chunk::record_bytes;
+    } else if (coding.format != nullptr) {
+      has_second = coding.format->is_integer ? coding.has_zeros : coding.scale_type != element_type::bf16;
+      const int planes = has_second ? 2 * plane_bytes : plane_bytes;
+      half_step = coding.group % chunk_columns != 0 ? planes : 0;
+      record_bytes = planes + half_step;
+      record_step = coding.group > 0 ? record_bytes : 0;
+    }
+    const int chunks = chunks_of(weight.columns);
+    first_record = chunks * code_bytes;
+    tile_bytes = first_record + round_up(bytes_of_records(chunks), line_bytes);
+  }
+
+  [[nodiscard]] STAGECRAFT_HOST_DEVICE int bytes_of_records(int chunks) const {
+    return record_bytes + ((chunks - 1) * record_step);
+  }
+
+  [[nodiscard]] std::size_t bytes_of(int rows) const {
+    return static_cast<std::size_t>(ceil_div(rows, tile_rows)) * tile_bytes;
   }
 };
 
@@ -79,10 +99,10 @@ inline std::size_t chunk_count(const weight_view& weight) {
   return static_cast<std::size_t>(ceil_div(weight.rows, tile_rows)) * chunks_of(weight.columns);
 }
 
-/// A packed matrix has its spare plane after all its chunks.
+/// A packed matrix has its spare plane after all its tiles.
 inline std::size_t coded_bytes(const weight_view& weight) {
-  return chunk_count(weight) * (chunk_form(weight.coding).bytes +
-                                (weight.coding.format->is_lossless() ? packed_chunk::spare_bytes : 0));
+  return chunk_form(weight).bytes_of(weight.rows) +
+         (weight.coding.format->is_lossless() ? chunk_count(weight) * packed_chunk::spare_bytes : 0);
 }
 
 /// Where an element of a query or key lies among a run of them: [8 rows][8 columns] blocks, row-major, as

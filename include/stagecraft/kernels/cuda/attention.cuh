@@ -8,6 +8,7 @@
 #include "stagecraft/kernels/cuda/heads.cuh"
 #include "stagecraft/kernels/cuda/hopper_attention.cuh"
 #include "stagecraft/kernels/cuda/split_attention.cuh"
+#include "stagecraft/kernels/cuda/warp_attention.cuh"
 
 /// Attention over a paged cache and a ragged batch, on the caller's memory and stream. `transform_heads`, in
 /// heads.cuh, fills the cache. See docs/attention.md.
@@ -53,7 +54,17 @@ void attend(const decode_attention_call<Variant>& call, const batch_view& batch,
   require_transform_fits(call.transform, call.shape);
   require(batch.tokens == batch.sequences, "decode_attention: {} sequences have {} new tokens",
           batch.sequences, batch.tokens);
-  if (batch.tokens > 0) launch_split_attention<T, HeadSize, Cached>(call, true, batch, queue);
+  if (batch.tokens == 0) return;
+  if constexpr (is_fp8<Cached> && HeadSize <= 128) {
+    if (warp_attention_tuning::pays(call.shape, batch, queue.processors()) &&
+        has_warp_attention<T, HeadSize, Variant>(call, queue)) {
+      transform_heads<T>({call.input, call.shape, call.transform, call.cache, call.output}, batch, queue);
+      attention_call<Variant> transformed = call;
+      transformed.input = call.output;
+      return launch_warp_attention<T, HeadSize>(transformed, batch, queue);
+    }
+  }
+  launch_split_attention<T, HeadSize, Cached>(call, true, batch, queue);
 }
 
 /// The `attend` for a call's element type and head size. Throws, listing `Sizes`, if it is none of them.

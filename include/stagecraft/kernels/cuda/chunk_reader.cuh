@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "stagecraft/kernels/cuda/fp8_inputs.cuh"
 #include "stagecraft/kernels/cuda/linear_block.cuh"
@@ -16,7 +17,10 @@ template <class T, class Formats, int Tokens, bool Runs>
 class chunk_reader {
  public:
   __device__ chunk_reader(const linear_block<Tokens, Runs>& block, const chunk_access& access, int warp)
-      : block_(block), access_(access), own_(warp * access.bytes_in<Formats>()) {}
+      : block_(block),
+        access_(access),
+        own_codes_(warp * (in_fp8<Formats> ? gpu_layout::chunk_bytes : access.code_bytes_in<Formats>())),
+        own_record_(warp * access.record_bytes) {}
 
   /// Waits for the next chunk, and loads its weights.
   __device__ void open(chunk_operands& next) const {
@@ -24,34 +28,38 @@ class chunk_reader {
     load(next, true);
   }
 
+  /// With FP8 inputs, those of the chunk that is open. Its sums are not scaled.
+  [[nodiscard]] __device__ float2 scales() const { return row_scales<T>(chunk().record, access_); }
+
   /// sums = the products of the next `chunks`, each of which is loaded under those of the one before. `first`
   /// is from `open`, before and, if `more` follow, after.
   __device__ void multiply(float (&sums)[Tokens / 8][4], chunk_operands& first, int chunks, bool more) {
     int done = 0;
     int previous = 0;
-    [[maybe_unused]] float2 scales{};
-    if constexpr (in_fp8<Formats>) scales = row_scales<T>(block_.weights(cursor_.slot) + own_, access_);
     const auto is_last = [&](const chunk_operands& weights, chunk_operands& next) {
-      const std::uint64_t inputs = wgmma::describe_swizzled(block_.inputs(cursor_.slot));
-      wgmma::fence();
-#pragma unroll
-      for (int step = 0; step < 4; ++step) {
-        const bool adds = step > 0 || done > 0;
-        if constexpr (in_fp8<Formats>) {
-          wgmma::multiply_fp8<Tokens>(sums, weights[step], inputs + (step * 2), adds);
-        } else {
-          wgmma::multiply_add<T, Tokens, false>(sums, weights[step], inputs + (step * 2), 0, adds);
-        }
+      const int slot = cursor_.slot;
+      const bool follows = more || done + 1 < chunks;
+      const auto wait_for_next = [&] {
+        cursor_.advance(block_.tiling.stages);
+        if (follows) block_.filled(cursor_.slot).wait(cursor_.phase);
+      };
+      [[maybe_unused]] chunk_words words;
+      if constexpr (loads_early) {
+        wait_for_next();
+        early_decoder::load(chunk(), access_, words);
       }
-      wgmma::commit();
+      start_products(sums, weights, slot, done > 0);
       wgmma::wait<1>();
       block_.release(previous, done > 0);
-      previous = cursor_.slot;
-      cursor_.advance(block_.tiling.stages);
-      const bool last = ++done == chunks;
-      if (more || !last) block_.filled(cursor_.slot).wait(cursor_.phase);
-      load(next, more || !last);
-      return last;
+      previous = slot;
+      if constexpr (loads_early) {
+        finish_unpacking<early_decoder>(words, chunk(), access_, next, follows);
+        wgmma::pin(next);
+      } else {
+        wait_for_next();
+        load(next, follows);
+      }
+      return ++done == chunks;
     };
     chunk_operands second;
     wgmma::pin(sums);
@@ -62,63 +70,45 @@ class chunk_reader {
     block_.release(previous);
     // Copying `second` instead would make ptxas serialise the products.
     if (chunks % 2 == 1) load(first, more);
-    if constexpr (in_fp8<Formats>) {
-#pragma unroll
-      for (int i = 0; i < Tokens / 2; ++i)
-        sums[i / 4][i % 4] = __fmul_rn(sums[i / 4][i % 4], i % 4 < 2 ? scales.x : scales.y);
-    }
-  }
-
-  /// The same for coded weights and a wide tile, with no `open`. A warp cannot issue far ahead of the tensor
-  /// cores, so it unpacks 16 columns between each two products.
-  __device__ void unpack_and_multiply(float (&sums)[Tokens / 8][4], int chunks) {
-    chunk_operands weights;
-    int previous = 0;
-    int done = 0;
-    wgmma::pin(sums);
-#pragma unroll 1
-    do {
-      const std::uint64_t inputs = wgmma::describe_swizzled(block_.inputs(cursor_.slot));
-      const std::byte* const chunk = block_.weights(cursor_.slot) + own_;
-      chunk_codes<T> codes;
-      block_.filled(cursor_.slot).wait(cursor_.phase);
-#pragma unroll
-      for (int step = 0; step < 4; ++step) {
-        wgmma::wait<3>();  // For the product that last read these registers.
-        with_format<T>(Formats{}, access_.format, [&](auto format) {
-          if (step == 0) codes.load(format, chunk, access_);
-          codes.template expand<1>(format, step, chunk, access_, weights + step);
-        });
-        wgmma::fence();
-        wgmma::multiply_add<T, Tokens, false>(sums, weights[step], inputs + (step * 2), 0,
-                                              step > 0 || done > 0);
-        wgmma::commit();
-      }
-      block_.release(previous, done > 0);
-      previous = cursor_.slot;
-      cursor_.advance(block_.tiling.stages);
-    } while (++done < chunks);
-    wgmma::wait<0>(sums);
-    block_.release(previous);
   }
 
  private:
-  __device__ void load(chunk_operands& weights, [[maybe_unused]] bool arrived) const {
-    if constexpr (in_fp8<Formats>) {
+  /// Packed codes are loaded before the products of the chunk before them, which needs three stages. On an
+  /// H100, a wide tile's chunk then takes 612 cycles and not 650; a plain one takes 556.
+  static constexpr bool loads_early =
+      std::is_same_v<Formats, format_list<packed_format>> && !tile_choice::is_narrow(Tokens);
+  using early_decoder = chunk_decoder<T, packed_format>;
+
+  __device__ void start_products(float (&sums)[Tokens / 8][4], const chunk_operands& weights, int slot,
+                                 bool adds) const {
+    const std::uint64_t inputs = wgmma::describe_swizzled(block_.inputs(slot));
+    wgmma::fence();
 #pragma unroll
-      for (int step = 0; step < 4; ++step)
-        weights[step] = reinterpret_cast<const uint4*>(block_.weights(cursor_.slot, step / 2) +
-                                                       own_)[(step % 2 * warp_size) + lane_index()];
-    } else {
-      with_format<T>(Formats{}, access_.format, [&](auto format) {
-        unpack_chunk<T>(format, block_.weights(cursor_.slot) + own_, access_, weights, arrived);
-      });
+    for (int step = 0; step < 4; ++step) {
+      if constexpr (in_fp8<Formats>) {
+        wgmma::multiply_fp8<Tokens>(sums, weights[step], inputs + (step * 2), adds || step > 0);
+      } else {
+        wgmma::multiply_add<T, Tokens, false>(sums, weights[step], inputs + (step * 2), 0, adds || step > 0);
+      }
     }
+    wgmma::commit();
+  }
+
+  [[nodiscard]] __device__ stored_chunk chunk() const {
+    return {block_.codes(cursor_.slot) + own_codes_, block_.records(cursor_.slot) + own_record_};
+  }
+
+  /// Two chunks of FP8 codes are operands as they lie, like one of plain weights.
+  __device__ void load(chunk_operands& weights, bool arrived) const {
+    with_format<T>(std::conditional_t<in_fp8<Formats>, plain_weights, Formats>{}, access_.format,
+                   [&](auto format) { unpack_chunk<T>(format, chunk(), access_, weights, arrived); });
+    wgmma::pin(weights);
   }
 
   const linear_block<Tokens, Runs>& block_;
   const chunk_access& access_;
-  int own_;
+  int own_codes_;
+  int own_record_;
   ring_cursor cursor_;
 };
 

@@ -72,15 +72,15 @@ class band_chunk {
     return row < 0 || column >= from_.codes.columns ? -1 : (row * from_.codes.columns) + column;
   }
 
-  /// Among all of the weight's.
-  [[nodiscard]] __device__ std::size_t place() const {
-    return (std::size_t{(from_.band.first_row / each_) + blockIdx.x} * gridDim.y) + blockIdx.y;
-  }
-  [[nodiscard]] __device__ std::byte* bytes() const {
-    return static_cast<std::byte*>(from_.band.target.data) + (place() * from_.access.bytes);
-  }
+  [[nodiscard]] __device__ std::int64_t tile() const { return (from_.band.first_row / each_) + blockIdx.x; }
+  [[nodiscard]] __device__ std::byte* codes() const { return const_cast<std::byte*>(stored().codes); }
+  [[nodiscard]] __device__ std::byte* record() const { return const_cast<std::byte*>(stored().record); }
 
  private:
+  [[nodiscard]] __device__ stored_chunk stored() const {
+    return from_.access.find(from_.band.target.data, tile(), static_cast<int>(blockIdx.y));
+  }
+
   const device_band& from_;
   int each_;
 };
@@ -96,17 +96,19 @@ __device__ void store_words(const std::uint32_t (&words)[Words], void* chunk) {
 template <class T, class Format>
 __global__ __launch_bounds__(warp_size) void arrange_kernel(const __grid_constant__ device_band from) {
   using level = levels<T, Format>;
-  constexpr int bits = Format::bits;
+  using decoder = chunk_decoder<T, Format>;
   const band_chunk chunk(from);
-  std::uint32_t words[bits] = {};
+  std::uint32_t words[Format::bits] = {};
 #pragma unroll
   for (int i = 0; i < 32; ++i) {
     const operand_site site{i / 2};
     const int index = chunk.index_of(site, i % 2);
     if (index >= 0)
-      words[site.word(bits)] |= std::uint32_t{from.codes.codes[index]} << (site.shift(bits) + (i % 2 * 16));
+      words[decoder::word_of(site)] |= std::uint32_t{from.codes.codes[index]}
+                                       << (decoder::shift_of(site) + (i % 2 * 16));
   }
-  store_words(words, chunk.bytes());
+  store_words(words, chunk.codes());
+  if (from.access.record_step == 0 && blockIdx.y > 0) return;
 
   const int half = lane_index() / gpu_layout::tile_rows;
   const int own = lane_index() % gpu_layout::tile_rows;
@@ -115,8 +117,7 @@ __global__ __launch_bounds__(warp_size) void arrange_kernel(const __grid_constan
   if (row < 0 || column >= from.codes.columns || (half == 1 && from.access.half_step == 0)) return;
   const int group = (row * from.codes.groups()) + (column / from.codes.group);
   T* const planes =
-      reinterpret_cast<T*>(chunk.bytes() + gpu_layout::code_bytes(bits) + (half * from.access.half_step)) +
-      (own % 8 * 2) + (own / 8);
+      reinterpret_cast<T*>(chunk.record() + (half * from.access.half_step)) + (own % 8 * 2) + (own / 8);
   const float scale = from.codes.scales[group] * level::factor;
   planes[0] = scale;
   if (from.access.has_second)
@@ -124,25 +125,25 @@ __global__ __launch_bounds__(warp_size) void arrange_kernel(const __grid_constan
         Format::is_integer ? from.codes.zeros[group] + level::offset : scale - round_to<T>(scale);
 }
 
-/// The first exponent of the window that holds the most values.
-__device__ inline std::uint32_t best_window(const int (&counts)[packed_chunk::exponents]) {
+/// The start of the window that holds the most values.
+__device__ inline std::uint32_t best_window(const int (&counts)[packed_chunk::sizes]) {
   int best = 0;
-  for (int base = lane_index(); base + packed_chunk::window <= packed_chunk::exponents; base += warp_size) {
+  for (int base = lane_index(); base + packed_chunk::window <= packed_chunk::sizes; base += warp_size) {
     int inside = 0;
     for (int i = 0; i < packed_chunk::window; ++i) inside += counts[base + i];
-    best = max(best, (inside * packed_chunk::exponents) + base);
+    best = max(best, (inside * packed_chunk::sizes) + base);
   }
-  return __reduce_max_sync(all_lanes, best) % packed_chunk::exponents;
+  return __reduce_max_sync(all_lanes, best) % packed_chunk::sizes;
 }
 
 template <class T>
 __global__ __launch_bounds__(warp_size) void pack_losslessly_kernel(
     const __grid_constant__ device_band from) {
-  constexpr int shift = packed_words::exponent_shift;
-  __shared__ int counts[packed_chunk::exponents];
+  using decoder = chunk_decoder<T, packed_format>;
+  __shared__ int counts[packed_chunk::sizes];
   __shared__ int escapes;
   const band_chunk chunk(from);
-  for (int i = lane_index(); i < packed_chunk::exponents; i += warp_size) counts[i] = 0;
+  for (int i = lane_index(); i < packed_chunk::sizes; i += warp_size) counts[i] = 0;
   if (lane_index() == 0) escapes = 0;
   __syncwarp();
   int values[32];  // -1 for padding.
@@ -152,36 +153,41 @@ __global__ __launch_bounds__(warp_size) void pack_losslessly_kernel(
     if (index < 0) continue;
     values[i] = from.band.type == element_type::bf16 ? static_cast<const std::uint16_t*>(from.values)[index]
                                                      : pack<T>(from.value(index), 0);
-    atomicAdd(&counts[(values[i] >> shift) & 0xff], 1);
+    atomicAdd(&counts[packed_chunk::size_of(values[i])], 1);
   }
   __syncwarp();
   const std::uint32_t base = best_window(counts);
 
-  auto* const record = reinterpret_cast<std::uint16_t*>(chunk.bytes() + packed_chunk::value_bytes);
-  chunk_operands kept = {};
+  auto* const record = reinterpret_cast<std::uint16_t*>(chunk.record());
+  std::uint32_t words[packed_format::bits] = {};
   std::uint32_t spare[4] = {};
 #pragma unroll
   for (int i = 0; i < 32; ++i) {
     if (values[i] < 0) continue;
     const operand_site site{i / 2};
-    const std::uint32_t exponent = (values[i] >> shift) & 0xff;
-    const std::uint32_t place = (exponent - base) % packed_chunk::window;
-    const std::uint32_t flips = (exponent ^ (base + place)) / packed_chunk::window;
-    site.in(kept) |= ((values[i] & ~packed_words::base_mask) | (place << shift)) << (i % 2 * 16);
-    spare[site.word(4)] |= flips << (site.shift(4) + (i % 2 * 16));
+    const int word = decoder::word_of(site);
+    const int shift = 8 * decoder::byte_of(site, i % 2);
+    const std::uint32_t size = packed_chunk::size_of(values[i]);
+    const std::uint32_t place = (size - base) % packed_chunk::window;
+    const std::uint32_t flips = size ^ (base + place);
+    words[word] |= (values[i] & 0xffU) << shift;
+    words[decoder::low_words + (word / 2)] |=
+        decoder::folded((((values[i] >> 8) & 0x80U) | place) << shift, word);
+    spare[word / 2] |= decoder::folded(flips << shift, word);
     if (flips == 0) continue;
     if (const int before = atomicAdd(&escapes, 1); before < packed_chunk::most_escapes)
-      record[1 + before] = packed_words::entry(site, i % 2, flips);
+      record[1 + before] = decoder::entry(site, i % 2, flips);
   }
-  std::uint32_t words[12];
-#pragma unroll
-  for (int step = 0; step < 4; ++step) packed_words::compress(kept[step], words + (3 * step));
-  store_words(words, chunk.bytes());
+  store_words(words, chunk.codes());
   __syncwarp();
-  if (lane_index() == 0) record[0] = (base << shift) | min(escapes, packed_chunk::most_escapes + 1);
+  if (lane_index() == 0) record[0] = (min(escapes, packed_chunk::most_escapes + 1) << 8) | base;
   if (escapes <= packed_chunk::most_escapes) return;
-  if (lane_index() == 0) reinterpret_cast<std::uint32_t*>(record)[1] = chunk.place();
-  store_words(spare, const_cast<uint4*>(from.access.spare) + (chunk.place() * warp_size));
+  const std::int64_t place = (chunk.tile() * gridDim.y) + blockIdx.y;
+  if (lane_index() == 0) {
+    record[1] = 0;
+    reinterpret_cast<std::uint32_t*>(record)[1] = place;
+  }
+  store_words(spare, const_cast<std::byte*>(from.access.spare) + (place * packed_chunk::spare_bytes));
 }
 
 template <class T, class Format>

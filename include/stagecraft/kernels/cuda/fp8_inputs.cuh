@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "stagecraft/kernels/cuda/norm.cuh"
 #include "stagecraft/kernels/cuda/unpack.cuh"
 
 /// What Hopper's FP8 tensor cores need to multiply `fp8_format` weights as they lie: inputs in FP8 too, with
@@ -26,73 +27,75 @@ struct fp8_rows {
   }
 };
 
-inline constexpr int fp8_threads = 256;
-
-/// A block takes a row. Each 16 columns are put in the order in which a weight's words hold theirs.
+/// A block takes a row, and norms it first if it should. Each 16 columns are put in the order in which a
+/// weight's words hold theirs.
 template <class T>
-__global__ __launch_bounds__(fp8_threads) void round_to_fp8_kernel(
+__global__ __launch_bounds__(slice_threads) void round_to_fp8_kernel(
     [[maybe_unused]] const __grid_constant__ tensor input,
+    [[maybe_unused]] const __grid_constant__ norm_settings norm,
     [[maybe_unused]] const __grid_constant__ fp8_rows output) {
 #if __CUDA_ARCH__ >= 900
-  __shared__ unsigned warp_largest[fp8_threads / warp_size];
+  __shared__ unsigned warp_largest[gpu_layout::slices];
   let_next_kernel_start();
   const auto row = static_cast<int>(blockIdx.x);
-  const auto each_run = [&](const auto& visit) {
-#pragma unroll 2
-    for (int column = thread_index() * 16; column < input.width; column += fp8_threads * 16) {
-      float low[8];
-      float high[8];
-      load8(input.row<T>(row) + column, low);
-      load8(input.row<T>(row) + column + 8, high);
-      visit(column, low, high);
-    }
-  };
-  wait_for_inputs();
-  float largest = 0;
-  each_run([&](int /*column*/, const float (&low)[8], const float (&high)[8]) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) largest = fmaxf(largest, fmaxf(fabsf(low[i]), fabsf(high[i])));
-  });
+  const int warp = warp_index();
+  const column_slice slice(input.width, warp);
+  const int end = slice.first + slice.count;
+  T* const staged = reinterpret_cast<T*>(dynamic_shared());
+  stage_rows<T, 1>(input, norm, output.rows, staged);
+
   // Magnitudes are ordered as their bits are.
-  const unsigned own = __reduce_max_sync(all_lanes, __float_as_uint(largest));
-  if (lane_index() == 0) warp_largest[thread_index() / warp_size] = own;
+  unsigned pair = 0;
+  for (int column = slice.first + (lane_index() * 8); column < end; column += warp_size * 8) {
+    const uint4 bits = *reinterpret_cast<const uint4*>(staged + column);
+    for (const unsigned word : {bits.x, bits.y, bits.z, bits.w}) pair = __vmaxu2(pair, word & 0x7fff7fffU);
+  }
+  const unsigned own = __reduce_max_sync(all_lanes, max(pair & 0xffffU, pair >> 16U));
+  if (lane_index() == 0) warp_largest[warp] = own;
   __syncthreads();
-  largest =
-      __uint_as_float(__reduce_max_sync(all_lanes, warp_largest[lane_index() % (fp8_threads / warp_size)]));
+  const float largest =
+      unpack<T>(__reduce_max_sync(all_lanes, warp_largest[lane_index() % gpu_layout::slices])).x;
   const float scale = fmaxf(largest, 0x1p-100F) / fp8_format::largest;
+  const float factor = 1 / scale;
   if (thread_index() == 0) output.scales()[row] = scale;
-  each_run([&, factor = 1 / scale](int column, const float (&low)[8], const float (&high)[8]) {
-    const auto two = [&](int i) {
-      std::uint16_t codes = 0;
-      asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
-          : "=h"(codes)
-          : "f"(high[i] * factor), "f"(low[i] * factor));
-      return std::uint32_t{codes};
-    };
+  for (int column = thread_index() * 16; column < input.width; column += slice_threads * 16) {
+    float low[8];
+    float high[8];
+    load8(staged + column, low);
+    load8(staged + column + 8, high);
+    const auto two = [&](int i) { return nearest_two(low[i] * factor, high[i] * factor); };
     const auto word = [&](int i) { return two(2 * i) | (two((2 * i) + 1) << 16U); };
     *reinterpret_cast<uint4*>(output.pairs.row<std::uint16_t>(row) + (column / 2)) = {word(0), word(1),
                                                                                       word(2), word(3)};
-  });
+  }
 #endif
 }
 
 /// Returns the `pairs` of `fp8_rows` in `scratch`.
 template <class T>
-tensor round_to_fp8(const tensor& input, int rows, void* scratch, launcher& queue) {
+tensor round_to_fp8(const tensor& input, const norm_settings& norm, int rows, void* scratch,
+                    launcher& queue) {
   const tensor pairs{scratch, input.width / 2, input.type, input.rows};
-  queue.launch(&round_to_fp8_kernel<T>, {dim3(rows), fp8_threads}, input, fp8_rows{pairs, rows});
+  queue.launch(&round_to_fp8_kernel<T>, {dim3(rows), slice_threads, staged_bytes(input, norm, 1)}, input,
+               norm, fp8_rows{pairs, rows});
   return pairs;
 }
 
 /// The scales of a lane's two rows of a chunk.
 template <class T>
-__device__ float2 row_scales(const std::byte* chunk, const chunk_access& access) {
-  const auto* const planes =
-      reinterpret_cast<const std::uint32_t*>(chunk + gpu_layout::code_bytes(8)) + (lane_index() / 4);
+__device__ float2 row_scales(const std::byte* record, const chunk_access& access) {
+  const auto* const planes = reinterpret_cast<const std::uint32_t*>(record) + (lane_index() / 4);
   const float2 rounded = unpack<T>(planes[0]);
   const float2 lost = unpack<T>(access.has_second ? planes[8] : 0);
   constexpr float undo = 1 / levels<T, fp8_format>::factor;
   return {(rounded.x + lost.x) * undo, (rounded.y + lost.y) * undo};
+}
+
+template <int Groups>
+__device__ void scale_by_row(float (&sums)[Groups][4], float2 scales) {
+#pragma unroll
+  for (int i = 0; i < Groups * 4; ++i)
+    sums[i / 4][i % 4] = __fmul_rn(sums[i / 4][i % 4], i % 4 < 2 ? scales.x : scales.y);
 }
 
 /// Multiplies a lane's sums, for the tokens from `first` on, by those tokens' scales.

@@ -13,7 +13,8 @@
 namespace stagecraft::cuda_kernels {
 
 struct linear_maps {
-  CUtensorMap weights;  ///< A row is a tile of 16, and a box one chunk of each of a block's tiles.
+  CUtensorMap codes;  ///< A row is a tile of 16, and a box one chunk of each of a block's tiles.
+  CUtensorMap records;
   CUtensorMap inputs;
   CUtensorMap residual;
   CUtensorMap output;
@@ -56,25 +57,27 @@ __device__ void exchange_slices(const linear_block<Tokens, false>& block, int ro
 template <class T, class Formats, int Tokens, bool Runs, class Tail>
 __device__ void multiply_tiles(const linear_block<Tokens, Runs>& block, const chunk_access& access, int warp,
                                const linear_call<Tail>& call) {
-  constexpr bool by_steps = !is_plain<Formats> && !in_fp8<Formats> && !tile_choice::is_narrow(Tokens);
   const int group = warp / warp_group::warps;
   chunk_reader<T, Formats, Tokens, Runs> reader(block, access, warp);
   int phase = 0;
   block.each_tile([&](const auto& place) {
     float totals[Tokens / 8][4] = {};
     float sums[Tokens / 8][4];
-    [[maybe_unused]] chunk_operands weights;
+    chunk_operands weights;
     [[maybe_unused]] int round = 0;
     wait_for_inputs();
     if constexpr (in_fp8<Formats>)
       prefetch_near(fp8_rows{call.input, block.tiling.tokens}.scales() +
                     min(place.tokens.first + (lane_index() * 4), block.tiling.tokens - 1));
-    if constexpr (!by_steps) reader.open(weights);
-    block.each_slice([&](int first, int end, [[maybe_unused]] bool more) {
-      if constexpr (by_steps) {
-        reader.unpack_and_multiply(sums, end - first);
-      } else {
-        reader.multiply(sums, weights, end - first, more);
+    reader.open(weights);
+    // With FP8 inputs, each slice is scaled or, if whole rows share a scale, only their total.
+    [[maybe_unused]] const bool scales_slices = access.record_step > 0;
+    [[maybe_unused]] float2 scales{};
+    block.each_slice([&](int first, int end, bool more) {
+      if constexpr (in_fp8<Formats>) scales = reader.scales();
+      reader.multiply(sums, weights, end - first, more);
+      if constexpr (in_fp8<Formats>) {
+        if (scales_slices) scale_by_row(sums, scales);
       }
       if constexpr (linear_block<Tokens, Runs>::may_split) {
         if (block.split() == 2) return exchange_slices<2>(block, round++, sums, totals);
@@ -86,8 +89,10 @@ __device__ void multiply_tiles(const linear_block<Tokens, Runs>& block, const ch
     });
     const tile_site site = block.site_of(place, group);
     if (site.count <= 0) return;
-    if constexpr (in_fp8<Formats>)
+    if constexpr (in_fp8<Formats>) {
+      if (!scales_slices) scale_by_row(totals, scales);
       scale_by_token(totals, {call.input, block.tiling.tokens}, site.first_token);
+    }
     if (Runs || !std::same_as<Tail, epilogue<>> || block.tiling.tail == tail_kind::other)
       return store_tile<T>(call, totals, site);
     block.staging_ready(group).wait(phase);
@@ -141,7 +146,7 @@ __global__ __launch_bounds__(tile_choice::is_narrow(Tokens) ? 512 : 384, 1) void
   const int warp = warp_index();
   if (warp >= block.warps()) {
     if constexpr (!tile_choice::is_narrow(Tokens)) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (warp == block.warps()) block.template fetch_weights<in_fp8<Formats> ? 2 : 1>(maps.weights);
+    if (warp == block.warps()) block.template fetch_weights<!is_plain<Formats>>(maps.codes, maps.records);
     if (warp == block.warps() + 1) block.fetch_inputs(maps.inputs);
     if constexpr (!Runs) {
       if (warp == block.warps() + 2 && tiling.tail != tail_kind::other)
@@ -154,27 +159,41 @@ __global__ __launch_bounds__(tile_choice::is_narrow(Tokens) ? 512 : 384, 1) void
 #endif
 }
 
-template <class T, class Formats, class Tail, bool Runs = false>
-auto hopper_linear_for(int width) {
+template <class T, class Tail, bool Runs, class Formats>
+auto hopper_linear_for(Formats /*formats*/, int /*format*/, int width) {
   if (width == 32) return &hopper_linear_kernel<T, Formats, 32, Tail, Runs>;
   return width == 64 ? &hopper_linear_kernel<T, Formats, 64, Tail, Runs>
                      : &hopper_linear_kernel<T, Formats, 128, Tail, Runs>;
 }
 
+/// A branch among formats costs up to a fifth of the speed, so only experts, to compile faster, have one.
+template <class T, class Tail, bool Runs, class First, class Second, class... Rest>
+  requires(!Runs)
+auto hopper_linear_for(format_list<First, Second, Rest...> /*formats*/, int format, int width) {
+  if constexpr (can_hold<T, First>) {
+    if (format == 0) return hopper_linear_for<T, Tail, Runs>(format_list<First>{}, 0, width);
+  }
+  return hopper_linear_for<T, Tail, Runs>(format_list<Second, Rest...>{}, format - 1, width);
+}
+
 /// Whether the kernel was built for this GPU.
 template <class T, class Tail>
 bool has_hopper_linear(launcher& queue) {
-  return queue.attributes_of(hopper_linear_for<T, plain_weights, Tail>(128)).sharedSizeBytes > 0;
+  return queue.attributes_of(hopper_linear_for<T, Tail, false>(plain_weights{}, 0, 128)).sharedSizeBytes > 0;
 }
 
-template <class T, class Formats = plain_weights, bool Runs = false, class Tail>
-void launch_hopper_linear(const linear_call<Tail>& call, const linear_tiling& tiling, launcher& queue) {
+template <class Tail>
+linear_maps map_linear(const linear_call<Tail>& call, const linear_tiling& tiling) {
   using namespace gpu_layout;
-  const std::int64_t tile_bytes = std::int64_t{chunks_of(call.weight.columns)} * tiling.chunk_bytes;
+  const chunk_form& form = tiling.form;
+  const auto map_part = [&](int first, int end, int box_bytes) {
+    return map_boxes({static_cast<const std::byte*>(call.weight.data) + first, CU_TENSOR_MAP_DATA_TYPE_UINT64,
+                      ceil_div(call.weight.rows, tile_rows), (end - first) / 8, form.tile_bytes,
+                      tiling.groups * warp_group::warps, box_bytes / 8, CU_TENSOR_MAP_SWIZZLE_NONE});
+  };
   linear_maps maps{
-      map_boxes({call.weight.data, CU_TENSOR_MAP_DATA_TYPE_UINT64, ceil_div(call.weight.rows, tile_rows),
-                 tile_bytes / 8, tile_bytes, tiling.groups * warp_group::warps, tiling.chunk_bytes / 8,
-                 CU_TENSOR_MAP_SWIZZLE_NONE}),
+      map_part(0, form.first_record, tiling.code_bytes),
+      form.record_bytes > 0 ? map_part(form.first_record, form.tile_bytes, form.record_bytes) : CUtensorMap{},
       map_boxes({call.input.data, CU_TENSOR_MAP_DATA_TYPE_UINT16, tiling.tokens, call.input.width,
                  std::int64_t{call.input.width} * 2, tiling.width / (tiling.pairs ? 2 : 1), chunk_columns,
                  CU_TENSOR_MAP_SWIZZLE_128B}),
@@ -184,10 +203,16 @@ void launch_hopper_linear(const linear_call<Tail>& call, const linear_tiling& ti
     maps.output = map_output(call.output, tiling);
     if (call.tail.residual.width > 0) maps.residual = map_output(call.tail.residual, tiling);
   }
+  return maps;
+}
+
+template <class T, class Formats = plain_weights, bool Runs = false, class Tail>
+void launch_hopper_linear(const linear_call<Tail>& call, const linear_tiling& tiling, launcher& queue) {
+  const chunk_access access(Formats{}, call.weight);
   queue.launch(
-      hopper_linear_for<T, Formats, Tail, Runs>(tiling.width),
+      hopper_linear_for<T, Tail, Runs>(Formats{}, access.format, tiling.width),
       {dim3(tiling.blocks), (tiling.groups + 1) * warp_group::threads, tiling.shared_bytes(), tiling.cluster},
-      maps, call, tiling, chunk_access(Formats{}, call.weight));
+      map_linear(call, tiling), call, tiling, access);
 }
 
 }  // namespace stagecraft::cuda_kernels

@@ -73,4 +73,15 @@ struct levels<T, fp8_format> {
   }
 };
 
+/// The E4M3 codes of two numbers, as the low bytes of a word.
+__device__ inline std::uint32_t nearest_two(float low, float high) {
+#if __CUDA_ARCH__ >= 900
+  std::uint16_t codes = 0;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+  return codes;
+#else
+  return fp8_format::nearest(low) | (fp8_format::nearest(high) << 8U);
+#endif
+}
+
 }  // namespace stagecraft::cuda_kernels

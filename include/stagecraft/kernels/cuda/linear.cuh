@@ -1,6 +1,7 @@
 #pragma once
 
 #include <concepts>
+#include <utility>
 
 #include "stagecraft/kernels/cuda/hopper_linear.cuh"
 #include "stagecraft/kernels/cuda/linear_few.cuh"
@@ -16,16 +17,22 @@ void launch_best_tiling(const linear_call<Tail>& call, int rows, launcher& queue
       call, best_tiling(kind_of(call), call.weight, rows, queue.processors(), queue.shared_bytes()), queue);
 }
 
-/// Only up to eight rows may have a fused norm, and none that needs `scratch`.
+/// A norm can be fused for up to eight rows, or for a weight that takes FP8 inputs; never with an order.
 template <class T, class Formats = plain_weights, class Tail>
 void launch_linear(linear_call<Tail> call, const step& on) {
   const int rows = on.batch.rows_of(call.input);
   launcher& queue = *on.queue;
   if constexpr (Formats::template has<fp8_format>) {
-    if (gpu_layout::takes_fp8_inputs(call.weight.coding, call.weight.columns) &&
-        has_hopper_linear<T, Tail>(queue)) {
-      call.input = round_to_fp8<T>(call.input, rows, call.scratch, queue);
-      return launch_best_tiling<T, fp8_products>(call, rows, queue);
+    if (gpu_layout::takes_fp8_inputs(call.weight.coding, call.weight.columns)) {
+      if (has_hopper_linear<T, Tail>(queue)) {
+        call.input = round_to_fp8<T>(call.input, call.norm, rows, call.scratch, queue);
+        return launch_best_tiling<T, fp8_products>(call, rows, queue);
+      }
+      if (call.norm.enabled) {
+        const tensor input = call.input;
+        call.input.data = call.scratch;
+        launch_norm<T>({input, std::exchange(call.norm, {}), call.input}, on);
+      }
     }
   }
   if (call.weight.order != nullptr)

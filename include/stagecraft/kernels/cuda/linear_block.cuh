@@ -91,21 +91,21 @@ class linear_block {
 
   /// Without `Runs`, this warp needs no input and runs ahead of the kernel before. It also starts each slot's
   /// count.
-  template <int Together>
-  __device__ void fetch_weights(const CUtensorMap& map) const {
+  template <bool Coded>
+  __device__ void fetch_weights(const CUtensorMap& code_map, const CUtensorMap& record_map) const {
     const std::uint64_t policy = read_once_policy();
     const auto request = [&](const place& at, int chunk, int slot) {
       const int tile = (at.tokens.matrix * tiling.runs.tiles_each) + at.first_tile;
-      filled(slot).arrive_expecting(tiling.fetched_bytes);
-#pragma unroll
-      for (int part = 0; part < Together; ++part) {
-        const int column = ((chunk * Together) + part) * (tiling.chunk_bytes / 8);
+      const auto copy = [&](std::byte* target, const CUtensorMap& map, int offset) {
         if (tiling.token_tiles > 1) {
-          copy_box(weights(slot, part), map, tile, column, filled(slot));
+          copy_box(target, map, tile, offset / 8, filled(slot));
         } else {
-          copy_box(weights(slot, part), map, tile, column, filled(slot), policy);
+          copy_box(target, map, tile, offset / 8, filled(slot), policy);
         }
-      }
+      };
+      filled(slot).arrive_expecting(tiling.fetched_bytes);
+      copy(codes(slot), code_map, chunk * tiling.code_bytes);
+      if constexpr (Coded) copy(records(slot), record_map, chunk * tiling.together * tiling.form.record_step);
     };
     ring_cursor cursor = fetch([] {}, request);
     let_next_kernel_start();  // With the last weights under way, the memory bus is the next kernel's.
@@ -141,8 +141,9 @@ class linear_block {
   }
 
   [[nodiscard]] __device__ std::byte* inputs(int slot) const { return ring_ + (slot * tiling.stage_bytes); }
-  [[nodiscard]] __device__ std::byte* weights(int slot, int part = 0) const {
-    return inputs(slot) + (Tokens * 128) + (part * warps() * tiling.chunk_bytes);
+  [[nodiscard]] __device__ std::byte* codes(int slot) const { return inputs(slot) + (Tokens * 128); }
+  [[nodiscard]] __device__ std::byte* records(int slot) const {
+    return codes(slot) + (warps() * tiling.code_bytes);
   }
   [[nodiscard]] __device__ std::byte* staging(int group) const {
     return inputs(tiling.stages) + (group * tiling.staging_bytes);

@@ -69,15 +69,12 @@ __launch_bounds__(slice_threads, Tokens > 1 ? 2 : (is_plain<Formats> ? 4 : 3)) v
   // Work that needs no input.
   const column_slice slice(call.weight.columns, warp);
   const int chunks = chunks_of(slice.count);
-  const int stored_bytes = access.bytes_in<Formats>();
-  const int piece_chunks = is_plain<Formats> ? few_tuning::plain_piece_chunks : geometry.piece_chunks;
-  const int piece_bytes = piece_chunks * stored_bytes;
-  const std::int64_t tile_bytes = static_cast<std::int64_t>(chunks_of(call.weight.columns)) * stored_bytes;
-  weight_stream stream(
-      {static_cast<const std::byte*>(call.weight.data) + ((site.first_tile + first_tile) * tile_bytes) +
-           (slice.first / chunk_columns * stored_bytes),
-       chunks * stored_bytes, ceil_div(geometry.tiles - first_tile, tile_step), tile_step * tile_bytes},
-      shared + (warp * geometry.slots * piece_bytes), barriers[warp], geometry.slots, piece_bytes);
+  const int code_bytes = access.code_bytes_in<Formats>();
+  weight_stream<Formats> stream(
+      {access.find(call.weight.data, site.first_tile + first_tile, slice.first / chunk_columns), chunks,
+       ceil_div(geometry.tiles - first_tile, tile_step), std::int64_t{tile_step} * access.tile_bytes},
+      geometry, access, shared + (warp * geometry.slots * geometry.slot_bytes), barriers[warp]);
+  const int piece_chunks = stream.piece_chunks();
   T* const norm_weight = reinterpret_cast<T*>(shared + geometry.norm_offset) + slice.first;
   T* const norm_bias = norm_weight + call.weight.columns;
   if (call.norm.enabled) {
@@ -88,7 +85,7 @@ __launch_bounds__(slice_threads, Tokens > 1 ? 2 : (is_plain<Formats> ? 4 : 3)) v
         copy_async(norm_bias + column, static_cast<const T*>(call.norm.bias) + slice.first + column);
     }
   }
-  stream.prefetch(few_tuning::prefetch_pieces);
+  stream.prefetch();
 
   // In each round, thread [tile][token][row] finishes one value.
   const int per_tile = output_column<T, Tail>::per_tile(call);
@@ -126,6 +123,7 @@ __launch_bounds__(slice_threads, Tokens > 1 ? 2 : (is_plain<Formats> ? 4 : 3)) v
   wait_for_inputs();
   request_window(0);
   float residual = output.exists(call) ? output.residual(call, own_token) : 0;
+  stream.fill();
   finish_copies();
   if (call.norm.enabled) normalize(window, norm_weight, norm_bias, window);
   __syncwarp();
@@ -140,13 +138,16 @@ __launch_bounds__(slice_threads, Tokens > 1 ? 2 : (is_plain<Formats> ? 4 : 3)) v
         __syncwarp();
       }
       const T* inputs = fragment_row + ((chunk - window_start) * chunk_columns);
-      const std::byte* weights = stream.front();
+      stored_chunk weights = stream.front();
+      const auto after = [&](int count) {
+        return stored_chunk{weights.codes + (count * code_bytes),
+                            weights.record + (count * access.record_step)};
+      };
       const auto unpack = [&](int index, chunk_operands& to) {
-        unpack_chunk<T>(format, weights + (index * stored_bytes), access, to);
+        unpack_chunk<T>(format, after(index), access, to);
       };
 #pragma unroll 1
-      for (int done = 0; done < piece_chunks;
-           done += 2, weights += 2 * stored_bytes, inputs += 2 * chunk_columns) {
+      for (int done = 0; done < piece_chunks; done += 2, weights = after(2), inputs += 2 * chunk_columns) {
         if (chunk + done + 1 >= chunks) {
           if (done == 0 || chunk + done < chunks) multiply_chunks<1>(sums, inputs, unpack);
           break;
@@ -166,7 +167,13 @@ __launch_bounds__(slice_threads, Tokens > 1 ? 2 : (is_plain<Formats> ? 4 : 3)) v
 #pragma unroll 1
     for (int done = 0; done < geometry.round_tiles && tile < geometry.tiles; ++done, tile += tile_step) {
       float sums[4] = {};
-      with_format<T>(Formats{}, access.format, [&](auto format) { sum_slice(format, sums); });
+      with_format<T>(Formats{}, access.format, [&]<class Format>(Format format) {
+        if constexpr (Tokens == 1 && std::derived_from<Format, format_defaults>) {
+          if (with_usual_records<Format>::describes(access))
+            return sum_slice(with_usual_records<Format>{}, sums);
+        }
+        sum_slice(format, sums);
+      });
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int token = (lane % 4 * 2) + (i % 2);
@@ -191,8 +198,8 @@ template <class T, class Formats = plain_weights, class Tail, class Sites = whol
 void launch_linear_few(const linear_call<Tail>& call, int tokens, launcher& queue, int sites = 1,
                        const Sites& site_of = {}) {
   const chunk_access access(Formats{}, call.weight);
-  const few_geometry geometry = plan_few(call.norm, tiles_of(call), call.weight.columns, tokens, sites,
-                                         queue.processors(), queue.shared_bytes(), access.bytes);
+  const few_geometry geometry = plan_few(call.norm, tiles_of(call), call.weight, tokens, sites,
+                                         queue.processors(), queue.shared_bytes());
   constexpr int most_tokens = std::same_as<Sites, whole_weight> ? gpu_layout::few_tokens : 1;
   queue.launch(tokens == 1 ? &linear_few_kernel<T, Formats, 1, Tail, Sites>
                            : &linear_few_kernel<T, Formats, most_tokens, Tail, Sites>,

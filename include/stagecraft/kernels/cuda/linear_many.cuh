@@ -63,8 +63,8 @@ __global__ __launch_bounds__(Tile::threads) void linear_many_kernel(
   // A warp past the last tile repeats it, and stores nothing.
   const std::int64_t tile = (own.matrix * runs.tiles_each) +
                             min((static_cast<int>(blockIdx.y) * Tile::warps) + warp, tiles_of(call) - 1);
-  const int vectors = access.bytes_in<Formats>() / 16;
-  const uint4* const weights = static_cast<const uint4*>(call.weight.data) + (tile * chunks * vectors);
+  const int code_vectors = access.code_bytes_in<Formats>() / 16;
+  const int record_vectors = is_plain<Formats> ? 0 : access.record_bytes / 16;
 
   const auto stage_of = [&](int chunk) { return shared + (chunk % Tile::stages * Tile::stage_bytes); };
   const auto weights_of = [&](int chunk) {
@@ -72,12 +72,15 @@ __global__ __launch_bounds__(Tile::threads) void linear_many_kernel(
   };
   const auto request_weights = [&](int chunk) {
     if (chunk >= chunks) return;
+    const stored_chunk source = access.find(call.weight.data, tile, chunk);
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
       const int vector = (step * warp_size) + lane_index();
-      if (vector < vectors)
-        copy_async(weights_of(chunk) + (vector * 16), weights + ((chunk * vectors) + vector));
+      if (vector < code_vectors) copy_async(weights_of(chunk) + (vector * 16), source.codes + (vector * 16));
     }
+    if (lane_index() < record_vectors)
+      copy_async(weights_of(chunk) + ((code_vectors + lane_index()) * 16),
+                 source.record + (lane_index() * 16));
   };
   const auto request_inputs = [&](int chunk) {
     const int part = thread_index() % 8;
@@ -107,8 +110,10 @@ __global__ __launch_bounds__(Tile::threads) void linear_many_kernel(
       request_weights(chunk + Tile::stages - 1);
       request_inputs(chunk + Tile::stages - 1);
       chunk_operands operands;
-      with_format<T>(Formats{}, access.format,
-                     [&](auto format) { unpack_chunk<T>(format, weights_of(chunk), access, operands); });
+      with_format<T>(Formats{}, access.format, [&](auto format) {
+        unpack_chunk<T>(format, {weights_of(chunk), weights_of(chunk) + (code_vectors * 16)}, access,
+                        operands);
+      });
       multiply_chunk<T>(sums, operands, stage_of(chunk));
     }
 #pragma unroll

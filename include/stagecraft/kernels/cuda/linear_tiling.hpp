@@ -41,7 +41,8 @@ struct linear_tiling : tile_choice {
   int together;  ///< Of the weight's chunks that count as one here: two with FP8 inputs.
   int chunks;
   int slice_chunks;
-  int chunk_bytes;
+  gpu_layout::chunk_form form;
+  int code_bytes = together * form.code_bytes;  ///< Of a warp's chunk.
   int cluster = pairs ? 2 : split;
   int cluster_shift = std::countr_zero(static_cast<unsigned>(cluster));
   int row_tiles;  ///< A pair's two count as one.
@@ -60,7 +61,7 @@ struct linear_tiling : tile_choice {
                 (tail == tail_kind::logits ? 256
                                            : (tail == tail_kind::residual ? 128 : 64));  ///< For each group.
   int inbox_bytes = split > 1 ? groups * owned_tokens * split * 256 : 0;
-  int fetched_bytes = (width * 128) + (together * groups * 4 * chunk_bytes);  ///< For a stage.
+  int fetched_bytes = (width * 128) + (groups * 4 * (code_bytes + form.record_bytes));  ///< For a stage.
   int stage_bytes = round_up(fetched_bytes, 1024);
   int stages = 0;
   run_list runs;  ///< Only with no cluster, and the tail `other`.
@@ -75,7 +76,7 @@ struct linear_tiling : tile_choice {
         // With FP8 inputs, a slice has one scale.
         slice_chunks(together == 2 && weight.coding.group > 0 ? weight.coding.group / gpu_layout::fp8_columns
                                                               : ceil_div(chunks, gpu_layout::slices)),
-        chunk_bytes(gpu_layout::chunk_form(weight.coding).bytes),
+        form(weight),
         row_tiles(ceil_div(weight.rows, groups * (pairs ? 128 : 64))),
         waves(split > 1 ? 1 : ceil_div(tiles, processors / cluster)) {
     const int room = (halved ? (shared_limit - 1024) / 2 : shared_limit) - 1024 - shared_bytes();
@@ -95,19 +96,21 @@ struct linear_tiling : tile_choice {
   [[nodiscard]] float nanoseconds(const weight_view& weight, int processors) const {
     const auto sharing = static_cast<float>(ceil_div(blocks, processors));
     const auto products = static_cast<float>(width * groups) * sharing;
-    const int fetched_rows = (pairs ? width / 2 : width) + (together * groups * chunk_bytes / 32);
-    const float unpacking =
-        weight.coding.format != nullptr && together == 1 ? 60 * static_cast<float>(groups) * sharing : 0;
+    const int fetched_rows = (pairs ? width / 2 : width) + (groups * code_bytes / 32);
+    // Unpacking hides only in part under the products, and not at all under those of its own group.
+    const bool unpacks = weight.coding.format != nullptr && together == 1;
+    const float unpacking = unpacks ? (is_narrow(width) ? 70 : 15) * static_cast<float>(groups) * sharing : 0;
+    const float alone = unpacks ? 120 + (1.44F * static_cast<float>(width)) : 0;
     const int own_chunks = waves * chunks / split;
     const float chunk =
-        std::max({1.44F * products, unpacking, 1.16F * static_cast<float>(fetched_rows) * sharing,
+        std::max({(1.44F * products) + unpacking, alone, 1.16F * static_cast<float>(fetched_rows) * sharing,
                   own_chunks > stages ? 1090.0F / static_cast<float>(stages) : 0});
     const int exchanges = split > 1 ? gpu_layout::slices / split : 0;
     const float work = (static_cast<float>(own_chunks) * chunk) +
                        (static_cast<float>(exchanges) * (280 + (7.2F * products))) +
                        (8.3F * static_cast<float>(waves * width));
     const float reading = static_cast<float>(weight.rows) * static_cast<float>(weight.columns) / 1500 *
-                          static_cast<float>(chunk_bytes) / gpu_layout::chunk_bytes;
+                          static_cast<float>(form.code_bytes) / gpu_layout::chunk_bytes;
     return std::max(work, reading) + (0.22F * std::min(work, reading)) - (halved ? 470.0F : 0);
   }
 };

@@ -113,41 +113,53 @@ class block_norm {
   int offset_;  ///< A lane without a row sums the last.
 };
 
+/// The shared memory of `stage_rows`.
+inline int staged_bytes(const tensor& input, const norm_settings& norm, int rows) {
+  return (rows + (norm.enabled ? 1 : 0) + (norm.bias != nullptr ? 1 : 0)) * input.width * 2;
+}
+
+/// A block waits for its rows of `input`, and copies them to the start of its shared memory. If there is a
+/// norm, it writes the normed rows to `normed`, which may be that memory.
 template <class T, int Rows>
-__global__ __launch_bounds__(slice_threads) void norm_kernel(const __grid_constant__ norm_call call,
-                                                             int rows) {
-  let_next_kernel_start();
+__device__ void stage_rows(const tensor& input, const norm_settings& norm, int rows, T* normed) {
   const int warp = warp_index();
-  const int width = call.input.width;
+  const int width = input.width;
   const column_slice slice(width, warp);
   const int row = static_cast<int>(blockIdx.x) * Rows;
-  const block_norm<T, Rows> normalize(call.norm, width, warp, slice.count, min(Rows, rows - row), width);
-  // The weight, the bias and the rows are staged, so that all their loads are in flight at once.
+  const block_norm<T, Rows> normalize(norm, width, warp, slice.count, min(Rows, rows - row), width);
+  // The weight and the bias are staged too, so that all loads are in flight at once.
   T* const staged = reinterpret_cast<T*>(dynamic_shared()) + slice.first;
   const auto stage = [&](int index, const void* source) {
 #pragma unroll 1
     for (int column = lane_index() * 8; column < slice.count; column += warp_size * 8)
       copy_async(staged + (index * width) + column, static_cast<const T*>(source) + slice.first + column);
   };
-  stage(Rows, call.norm.weight);
-  if (call.norm.bias != nullptr) stage(Rows + 1, call.norm.bias);
+  if (norm.enabled) stage(Rows, norm.weight);
+  if (norm.bias != nullptr) stage(Rows + 1, norm.bias);
   wait_for_inputs();
 #pragma unroll
   for (int i = 0; i < Rows; ++i) {
-    if (row + i < rows) stage(i, call.input.row<T>(row + i));
+    if (row + i < rows) stage(i, input.row<T>(row + i));
   }
   finish_copies();
-  normalize(staged, staged + (Rows * width), staged + ((Rows + 1) * width),
-            call.output.row<T>(row) + slice.first);
+  if (norm.enabled)
+    normalize(staged, staged + (Rows * width), staged + ((Rows + 1) * width), normed + slice.first);
+}
+
+template <class T, int Rows>
+__global__ __launch_bounds__(slice_threads) void norm_kernel(const __grid_constant__ norm_call call,
+                                                             int rows) {
+  let_next_kernel_start();
+  stage_rows<T, Rows>(call.input, call.norm, rows, call.output.row<T>(static_cast<int>(blockIdx.x) * Rows));
 }
 
 /// Rows that would not all be resident at once go four to a block.
 template <class T>
-void launch_norm(const norm_call& call, const step& on) {
+void launch_norm(const norm_call& given, const step& on) {
+  norm_call call = given;
+  call.norm.enabled = true;
   const int rows = on.batch.rows_of(call.input);
-  const auto bytes = [&](int together) {
-    return (together + (call.norm.bias != nullptr ? 2 : 1)) * call.input.width * 2;
-  };
+  const auto bytes = [&](int together) { return staged_bytes(call.input, call.norm, together); };
   const int room = on.queue->shared_bytes() - 1024;
   require(bytes(1) <= room, "norm: a row of {} does not fit in shared memory", call.input.width);
   const int together = rows > 4 * on.queue->processors() && 2 * bytes(4) <= room ? 4 : 1;

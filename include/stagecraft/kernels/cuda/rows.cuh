@@ -48,8 +48,7 @@ __global__ __launch_bounds__(row_threads) void coded_embedding_kernel(
       min(((static_cast<int>(blockIdx.y) * row_threads) + thread_index()) / warp_size, chunks - 1);
   const int held = call.row_of(batch, token);
   const int row = max(held, 0);
-  const std::byte* const stored = static_cast<const std::byte*>(call.table.data) +
-                                  (((std::int64_t{row / tile_rows} * chunks) + chunk) * access.bytes);
+  const stored_chunk stored = access.find(call.table.data, row / tile_rows, chunk);
   chunk_operands values;
   with_format<T>(Formats{}, access.format,
                  [&](auto format) { unpack_chunk<T>(format, stored, access, values); });

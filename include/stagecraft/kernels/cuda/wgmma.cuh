@@ -30,6 +30,13 @@ __device__ void pin(float (&sums)[Groups][4]) {
     asm volatile("" : "+f"(group[0]), "+f"(group[1]), "+f"(group[2]), "+f"(group[3])::"memory");
 }
 
+/// Keeps it from putting off the work that makes operands until after the `fence`.
+template <int Count>
+__device__ void pin(uint4 (&operands)[Count]) {
+#pragma unroll
+  for (uint4& one : operands) asm volatile("" : "+r"(one.x), "+r"(one.y), "+r"(one.z), "+r"(one.w)::"memory");
+}
+
 /// Comes between writing an operand's registers and the product that reads them.
 __device__ inline void fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
