@@ -19,7 +19,7 @@ struct expert_product {
   int tiles_each;  ///< From one expert's matrix to the next.
 };
 
-/// Gives each pick its own blocks of `linear_few`.
+/// Gives each pick its own blocks of `linear_few`. Those of another rank's pick end here.
 struct picked_matrix {
   expert_picks picks;
   int tiles_each;
@@ -29,6 +29,10 @@ struct picked_matrix {
   /// once.
   __device__ few_site operator()(int pick) const {
     if (is_first) wait_for_inputs();
+    if (picks.is_elsewhere(pick)) {
+      if (blockIdx.x == 0) wait_for_inputs();  // Even if no pick is this rank's, a block must wait.
+      asm volatile("exit;");
+    }
     return {picks.expert(pick) * tiles_each, is_first ? pick / picks.per_row() : pick, pick};
   }
 };
@@ -57,7 +61,7 @@ void multiply_runs(const linear_call<>& call, int picks, const run_list& runs, l
   launch_hopper_linear<T, Formats, true>(call, tiling, queue);
 }
 
-template <class T, class Formats = plain_weights>
+template <class Backend, class T>
 void launch_experts(const experts_call& call, const step& on) {
   constexpr int row_threads = 64;
   constexpr int sort_threads = 512;
@@ -87,21 +91,20 @@ void launch_experts(const experts_call& call, const step& on) {
     queue.launch(spread_rows_kernel<row_threads>, each_vector, call.input, picks.per_row(), sorted.places,
                  results);
   }
-  const auto multiply = [&]<class Own>(Own /*formats*/, const expert_product& product) {
-    if (sorts) {
-      multiply_runs<T, Own>(
-          product.call, count,
-          {sorted.runs, sorted.run_count, gpu_layout::most_runs(count, call.experts, longest), longest,
-           product.tiles_each},
-          queue);
-    } else {
-      launch_linear_few<T, Own>(product.call, 1, queue, count,
-                                picked_matrix{picks, product.tiles_each, product.call.tail.paired});
-    }
-  };
-  for (const expert_product& product : products)
-    product.call.weight.coding.format == nullptr ? multiply(plain_weights{}, product)
-                                                 : multiply(Formats{}, product);
+  for (const expert_product& product : products) {
+    for_weight<Backend>(call.input.type, product.call.weight, [&]<class Same, class Formats>(Same, Formats) {
+      if (sorts) {
+        multiply_runs<Same, Formats>(
+            product.call, count,
+            {sorted.runs, sorted.run_count, gpu_layout::most_runs(count, call.experts, longest), longest,
+             product.tiles_each},
+            queue);
+      } else {
+        launch_linear_few<Same, Formats>(product.call, 1, queue, count,
+                                         picked_matrix{picks, product.tiles_each, product.call.tail.paired});
+      }
+    });
+  }
   queue.launch(blend_rows_kernel<T, row_threads>, each_vector, results, picks,
                sorts ? sorted.places : nullptr, call.output);
 }
@@ -114,8 +117,7 @@ auto kernel_for(Backend /*backend*/, const Call& call) {
   require_few_enough_experts(call.experts);
   require_whole_vectors("experts", call.input);
   require_whole_vectors("experts: the down projection", {nullptr, call.width});
-  return for_type<Backend>(call.input.type,
-                           []<class T>(T) { return &launch_experts<T, typename Backend::formats>; });
+  return for_type<Backend>(call.input.type, []<class T>(T) { return &launch_experts<Backend, T>; });
 }
 
 }  // namespace stagecraft
