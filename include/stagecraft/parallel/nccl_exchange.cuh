@@ -10,9 +10,9 @@
 #include <functional>
 #include <future>
 #include <memory>
+#include <mutex>
 #include <string_view>
 #include <thread>
-#include <utility>
 
 #include "stagecraft/dispatch/model_share.hpp"
 #include "stagecraft/kernels/cuda/runtime.cuh"
@@ -21,16 +21,19 @@
 
 namespace stagecraft {
 
-/// Carries tensors from GPU to GPU on the model's stream, so that its graphs hold the transfers too. Each
-/// rank needs a GPU of its own. It has no kernels, so any compiler takes it.
+/// Carries tensors from GPU to GPU on the stream that it is given, so that graphs hold the transfers too.
+/// Each rank needs a GPU of its own. It has no kernels, so any compiler takes it.
+///
+/// NCCL may be aborted only while no thread is inside it. So its groups never block: a call returns at once
+/// and is then polled, both under a lock that `abandon` takes too.
 class nccl_exchange final : public exchange {
  public:
   /// For `parallel_options::gpu_exchange`. All ranks call it together.
   static std::shared_ptr<exchange> make(communicator& ranks, const rank_grid& grid, int device) {
-    auto made = std::make_shared<nccl_exchange>(grid);
     const cuda_kernels::device_scope scope(device);
-    made->tensor_ = connect(ranks, grid.first_of(grid.stage()), grid.tensor_ranks, device);
-    if (grid.stages > 1) made->all_ = connect(ranks, 0, ranks.size(), device);
+    auto made = std::make_shared<nccl_exchange>(grid);
+    made->connect(made->tensor_, ranks, grid.first_of(grid.stage()), grid.tensor_ranks);
+    if (grid.stages > 1) made->connect(made->all_, ranks, 0, ranks.size());
     return made;
   }
 
@@ -40,21 +43,24 @@ class nccl_exchange final : public exchange {
 
   void start(const transfer& moved, const any_step& on) override {
     auto* const stream = static_cast<cudaStream_t>(on.link->stream());
-    const tensor& values = moved.values;
-    const int rows = on.batch->rows_of(values);
-    const std::size_t count = values.elements(rows);
-    const ncclDataType_t type = type_of(values.type);
+    void* const values = moved.values.data;
+    const int rows = on.batch->rows_of(moved.values);
+    const std::size_t count = moved.values.elements(rows);
+    const ncclDataType_t type = type_of(moved.values.type);
     switch (moved.what) {
       case transfer::kind::sum:
-        return check(ncclAllReduce(values.data, values.data, count, type, ncclSum, live(tensor_), stream),
-                     "a sum");
+        return complete("a sum", tensor_,
+                        [&] { return ncclAllReduce(values, values, count, type, ncclSum, tensor_, stream); });
       case transfer::kind::gather:
-        check(ncclAllGather(values.data, moved.scratch, count, type, live(tensor_), stream), "a gather");
+        complete("a gather", tensor_,
+                 [&] { return ncclAllGather(values, moved.scratch, count, type, tensor_, stream); });
         return join(moved, rows, stream);
       case transfer::kind::send:
-        return check(ncclSend(values.data, count, type, grid_.next(), live(all_), stream), "sending");
+        return complete("sending", all_,
+                        [&] { return ncclSend(values, count, type, grid_.next(), all_, stream); });
       case transfer::kind::receive:
-        return check(ncclRecv(values.data, count, type, grid_.previous(), live(all_), stream), "receiving");
+        return complete("receiving", all_,
+                        [&] { return ncclRecv(values, count, type, grid_.previous(), all_, stream); });
     }
   }
 
@@ -63,10 +69,14 @@ class nccl_exchange final : public exchange {
 
   /// An abort may wait for the graphs that hold its group, so each has a thread.
   void abandon() noexcept override {
-    const auto abort = [](std::atomic<ncclComm_t>& group) {
-      if (ncclComm_t taken = group.exchange(nullptr)) static_cast<void>(ncclCommAbort(taken));
+    if (is_abandoned_.exchange(true)) return;
+    {
+      const std::scoped_lock last_call_is_over(calling_);
+    }
+    const auto abort = [](ncclComm_t group) {
+      if (group != nullptr) static_cast<void>(ncclCommAbort(group));
     };
-    const auto other = std::async(std::launch::async | std::launch::deferred, abort, std::ref(all_));
+    const auto other = std::async(std::launch::async | std::launch::deferred, abort, all_);
     abort(tensor_);
     other.wait();
   }
@@ -77,39 +87,43 @@ class nccl_exchange final : public exchange {
       fail("nccl: {} failed: {}; {}", doing, ncclGetErrorString(status), ncclGetLastError(nullptr));
   }
 
-  static ncclComm_t live(const std::atomic<ncclComm_t>& group) {
-    ncclComm_t now = group;
-    require(now != nullptr, "nccl: the job has failed");
-    return now;
-  }
-
   static ncclDataType_t type_of(element_type type) {
     if (type == element_type::f32) return ncclFloat32;
     return type == element_type::bf16 ? ncclBfloat16 : ncclFloat16;
   }
 
-  /// Joins the group of `count` ranks from `first` on. NCCL waits for ever for a rank that has stopped, so a
-  /// thread does that, and is left behind if the job fails.
-  static ncclComm_t connect(communicator& ranks, int first, int count, int device) {
+  /// Makes a call on a group, and pauses until NCCL has done its part on the host: a transfer is then on
+  /// its stream.
+  void complete(std::string_view doing, const ncclComm_t& group, const std::function<ncclResult_t()>& call,
+                const std::function<void()>& pause = std::this_thread::yield) {
+    for (bool is_first = true;; is_first = false, pause()) {
+      const std::scoped_lock lock(calling_);
+      require(!is_abandoned_, "nccl: the job has failed");
+      ncclResult_t status = is_first ? call() : ncclInProgress;
+      if (status == ncclSuccess || status == ncclInProgress)
+        check(ncclCommGetAsyncError(group, &status), doing);
+      if (status != ncclInProgress) return check(status, doing);
+    }
+  }
+
+  /// Joins the group of `count` ranks from `first` on, with the current device.
+  void connect(ncclComm_t& group, communicator& ranks, int first, int count) {
     constexpr std::chrono::seconds longest{300};
     ncclUniqueId id{};
     if (ranks.rank() == first) check(ncclGetUniqueId(&id), "starting");
     id = packet_reader(ranks.all_gather(packet_writer().put(id).take())[first]).get<ncclUniqueId>();
-    std::packaged_task<ncclComm_t()> task([id, count, device, own = ranks.rank() - first] {
-      cuda_kernels::check(cudaSetDevice(device), "selecting the device");
-      ncclComm_t group = nullptr;
-      check(ncclCommInitRank(&group, count, id, own), "connecting");
-      return group;
-    });
-    std::future<ncclComm_t> joined = task.get_future();
-    std::thread(std::move(task)).detach();
+    ncclConfig_t settings = NCCL_CONFIG_INITIALIZER;
+    settings.blocking = 0;
     const auto start = std::chrono::steady_clock::now();
-    while (joined.wait_for(std::chrono::milliseconds(10)) != std::future_status::ready) {
+    const auto pause = [&] {
+      std::this_thread::sleep_for(std::chrono::milliseconds(2));
       ranks.note_progress();
       require(std::chrono::steady_clock::now() - start < longest, "nccl: connecting has taken {} s",
               longest.count());
-    }
-    return joined.get();
+    };
+    complete(
+        "connecting", group,
+        [&] { return ncclCommInitRankConfig(&group, count, id, ranks.rank() - first, &settings); }, pause);
   }
 
   /// From [rank][row] to [row][rank].
@@ -126,8 +140,10 @@ class nccl_exchange final : public exchange {
   }
 
   rank_grid grid_;
-  std::atomic<ncclComm_t> tensor_ = nullptr;
-  std::atomic<ncclComm_t> all_ = nullptr;
+  std::mutex calling_;
+  std::atomic<bool> is_abandoned_ = false;
+  ncclComm_t tensor_ = nullptr;
+  ncclComm_t all_ = nullptr;
 };
 
 }  // namespace stagecraft
