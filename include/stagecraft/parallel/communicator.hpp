@@ -65,9 +65,9 @@ class communicator {
     lock.lock();
     if (!failure_) guarded([&] { post(others_, topic::farewell, {}); });
     for (const auto start = clock::now();; pause(lock, clock::now() - start)) {
-      const bool is_sending = pump();
+      const bool is_moving = pump();
       const bool all_left = std::ranges::all_of(others_, [&](int other) { return peers_[other].has_left; });
-      if (!is_sending && (failure_ || all_left)) break;
+      if (!is_moving && (failure_ || all_left)) break;
       // After a failure, it stays only to let the news out.
       if (clock::now() - start < (failure_ ? patience_ / 20 : patience_)) continue;
       link_->abandon();
@@ -91,9 +91,10 @@ class communicator {
   packet receive(int from, topic about) {
     std::unique_lock lock(mutex_);
     std::deque<packet>& inbox = peers_[from].inboxes.at(static_cast<int>(about));
-    for (const auto start = clock::now();; pause(lock, progressed_ - start)) {
-      if (inbox.empty()) pump();
+    for (auto start = clock::now();; pause(lock, progressed_ - start)) {
+      const bool is_moving = inbox.empty() && pump();
       progressed_ = clock::now();
+      if (is_moving) start = progressed_;  // A large packet may move only a fragment for each call.
       if (!inbox.empty()) break;
       if (peers_[from].has_left) declare(fmt::format("rank {} has left the job", from));
       throw_if_failed();
@@ -188,11 +189,11 @@ class communicator {
     }
   }
 
-  /// Moves packets in and out. True while some have not left.
+  /// Moves packets in and out. True while some are under way.
   bool pump() {
-    bool is_sending = false;
+    bool is_moving = false;
     guarded([&] {
-      is_sending = link_->keep_sending();
+      is_moving = link_->keep_sending();
       for (const int other : others_) {
         while (!peers_[other].has_left) {
           std::optional<packet> next = link_->poll(other);
@@ -201,7 +202,7 @@ class communicator {
         }
       }
     });
-    return is_sending;
+    return is_moving;
   }
 
   void file(peer& from, packet bytes) {
@@ -236,7 +237,7 @@ class communicator {
     using namespace std::chrono_literals;
     std::unique_lock lock(mutex_);
     while (!closing_) {
-      const bool is_sending = pump();
+      const bool is_moving = pump();
       check_health();
       if (failure_ && listener_) {
         const auto listener = std::exchange(listener_, {});
@@ -245,8 +246,9 @@ class communicator {
         lock.lock();
         continue;
       }
-      dozing_ = failure_ || (!is_sending && work_ == 0);
-      wake_.wait_for(lock, dozing_ ? std::min<clock::duration>(50ms, patience_ / 20) : 1ms);
+      dozing_ = failure_ || (!is_moving && work_ == 0);
+      const clock::duration awake = is_moving ? 100us : 1000us;
+      wake_.wait_for(lock, dozing_ ? std::min<clock::duration>(50ms, patience_ / 20) : awake);
     }
   }
 

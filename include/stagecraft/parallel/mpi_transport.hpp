@@ -6,8 +6,9 @@
 #endif
 #include <mpi.h>
 
+#include <algorithm>
 #include <array>
-#include <limits>
+#include <cstddef>
 #include <memory>
 #include <optional>
 #include <string_view>
@@ -59,11 +60,9 @@ class mpi_transport final : public transport {
   [[nodiscard]] int size() const override { return size_; }
 
   void send(int to, std::shared_ptr<const packet> bytes) override {
-    require_between("mpi: a message's size", std::ssize(*bytes), 0, std::numeric_limits<int>::max());
+    const byte_run all(bytes->size());
     leaving& next = traffic_->sent.emplace_back(leaving{std::move(bytes)});
-    check(MPI_Isend(next.bytes->data(), static_cast<int>(next.bytes->size()), MPI_BYTE, to, 0, group_,
-                    &next.request),
-          "sending");
+    check(MPI_Isend(next.bytes->data(), all.count, all.type, to, 0, group_, &next.request), "sending");
   }
 
   std::optional<packet> poll(int from) override {
@@ -74,10 +73,11 @@ class mpi_transport final : public transport {
       MPI_Status about{};
       check(MPI_Improbe(from, 0, group_, &found, &message, &about), "receiving");
       if (found == 0) return std::nullopt;
-      int count = 0;
-      MPI_Get_count(&about, MPI_BYTE, &count);
-      bytes = packet(count);
-      check(MPI_Imrecv(bytes.data(), count, MPI_BYTE, &message, &request), "receiving");
+      MPI_Count size = 0;
+      MPI_Get_elements_x(&about, MPI_BYTE, &size);
+      bytes = packet(size);
+      const byte_run all(bytes.size());
+      check(MPI_Imrecv(bytes.data(), all.count, all.type, &message, &request), "receiving");
     }
     if (!is_done(request)) return std::nullopt;
     return std::move(bytes);
@@ -86,10 +86,41 @@ class mpi_transport final : public transport {
   bool keep_sending() override {
     for (leaving& one : traffic_->sent) is_done(one.request);
     std::erase_if(traffic_->sent, [](const leaving& one) { return one.request == MPI_REQUEST_NULL; });
-    return !traffic_->sent.empty();
+    const auto is_arriving = [](const coming& one) { return one.request != MPI_REQUEST_NULL; };
+    return !traffic_->sent.empty() || std::ranges::any_of(traffic_->arriving, is_arriving);
   }
 
  private:
+  /// Any number of bytes, as MPI's `int` can count them: from 2 GiB on, as one value made of pieces.
+  struct byte_run {
+    int count = 1;
+    MPI_Datatype type = MPI_BYTE;
+
+    explicit byte_run(std::size_t bytes) {
+      if (std::in_range<int>(bytes)) {
+        count = static_cast<int>(bytes);
+        return;
+      }
+      constexpr std::size_t piece = std::size_t{1} << 30U;
+      std::vector<int> lengths;
+      std::vector<MPI_Aint> starts;
+      for (std::size_t start = 0; start < bytes; start += piece) {
+        lengths.push_back(static_cast<int>(std::min(piece, bytes - start)));
+        starts.push_back(static_cast<MPI_Aint>(start));
+      }
+      check(MPI_Type_create_hindexed(static_cast<int>(lengths.size()), lengths.data(), starts.data(),
+                                     MPI_BYTE, &type),
+            "describing a message");
+      check(MPI_Type_commit(&type), "describing a message");
+    }
+    byte_run(const byte_run&) = delete;
+    byte_run& operator=(const byte_run&) = delete;
+    /// A transfer that has started keeps its type.
+    ~byte_run() {
+      if (type != MPI_BYTE) MPI_Type_free(&type);
+    }
+  };
+
   struct leaving {
     std::shared_ptr<const packet> bytes;
     MPI_Request request = MPI_REQUEST_NULL;

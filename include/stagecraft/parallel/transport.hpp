@@ -24,7 +24,7 @@ class transport {
   virtual void send(int to, std::shared_ptr<const packet> bytes) = 0;
   /// The next packet from a rank, if all of it has arrived.
   virtual std::optional<packet> poll(int from) = 0;
-  /// Moves packets on. False once all have left.
+  /// Moves packets on. False once all have left, and none is half received.
   virtual bool keep_sending() { return false; }
 
   /// Says that some rank may never answer again, and that packets of a failed job may still arrive.
