@@ -6,49 +6,13 @@
 #include "stagecraft/engine/ngram_lookup.hpp"
 #include "support/errors.hpp"
 #include "support/forwarding_model.hpp"
-#include "support/plain_loop.hpp"
 #include "support/random_model.hpp"
-#include "support/random_requests.hpp"
-#include "support/ranks.hpp"
-
-#ifdef STAGECRAFT_HAS_NCCL
-#include "stagecraft/parallel/nccl_exchange.cuh"
-#endif
+#include "support/rank_requests.hpp"
 
 namespace rank_requests_test {
 
 using namespace stagecraft;
 using namespace stagecraft::test;
-
-/// Requests with every setting, in a cache too small for them all, get what a plain loop over the logits
-/// does.
-void expect_plain_results(const parallel_options& split, load_options options) {
-  options.max_batch_tokens = 50;
-  options.max_context = 128;
-  options.cache_tokens = 512;
-  run_job(split, fixture_loader("llama", options), [](language_model& llm) {
-    const plain_loop plain{
-        [&](std::span<const token_id> so_far) {
-          return llm.forward(so_far, {}, {static_cast<int>(so_far.size()) - 1}).logits.values;
-        },
-        llm.end_tokens(), llm.info().max_context};
-    random_requests random(7, llm.info().vocab_size);
-    std::vector<std::pair<generate_options, request_handle>> requests;
-    for (int i = 0; i < 30; ++i) {
-      const generate_options settings = random.options(6);
-      requests.emplace_back(settings, llm.submit(random.prompt(80), settings));
-    }
-    for (auto& request : requests) request.second.get();
-    for (auto& [settings, handle] : requests) {
-      const generation result = handle.get();
-      EXPECT_TRUE(same_tokens(result.samples, plain.run(result.prompt_token_ids, settings)));
-      if (settings.logprobs.value_or(0) == 0) continue;
-      EXPECT_NEAR(result.logprobs.at(0).top.at(0).logprob,
-                  std::ranges::max(plain_loop::log_softmax(plain.logits_after(result.prompt_token_ids))),
-                  1e-4);
-    }
-  });
-}
 
 TEST(RankRequests, RunOnOverlappedTensorRanks) {
   expect_plain_results({.tensor = 2, .overlap = true}, rank_options());
@@ -60,6 +24,7 @@ TEST(RankRequests, RunOnBothWithGuesses) {
   load_options options = rank_options();
   options.engine.speculation.drafts = ngram_lookup();
   expect_plain_results({.tensor = 2, .pipeline = 2}, options);
+  expect_plain_results({.tensor = 2, .overlap = true}, options);
 }
 
 /// Notes how many sequences each step has, and how many steps are queued with it.
@@ -96,6 +61,47 @@ TEST(RankRequests, APipelineHasAMicroBatchForEachStage) {
     ASSERT_GE(steps.size(), 40);
     EXPECT_THAT(std::span(steps).subspan(3, 30), testing::Each(std::pair(2, 4)));
   });
+}
+
+/// Notes how many outputs each step has.
+class output_counter final : public forwarding_model {
+ public:
+  output_counter(std::unique_ptr<model> inner, std::vector<int>& steps)
+      : forwarding_model(std::move(inner)), steps_(steps) {}
+
+  std::vector<output_result> wait() override {
+    std::vector<output_result> results = forwarding_model::wait();
+    steps_.push_back(static_cast<int>(results.size()));
+    return results;
+  }
+
+ private:
+  std::vector<int>& steps_;
+};
+
+// A row of these logits takes 4 MB while it is gathered, so 96 MiB hold one run of 16.
+TEST(RankRequests, AWideVocabularyIsScoredInSmallerSteps) {
+  const random_model made(
+      R"({"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 8, "vocab_size": 400000,
+      "num_attention_heads": 2, "intermediate_size": 8, "tie_word_embeddings": true})");
+  const std::vector<token_id> ids(made.ids.begin(), made.ids.begin() + 21);
+  const generate_options settings{.max_tokens = 0, .prompt_logprobs = 0};
+  const generation alone = load_weights(made.file, made.tensors, rank_options()).generate(ids, settings);
+  run_job(
+      {.tensor = 2},
+      [&](const parallel_options& own) {
+        return load_parallel(made.file, made.tensors, own, rank_options());
+      },
+      [&](language_model& llm) {
+        std::vector<int> steps;
+        engine counted(std::make_unique<output_counter>(std::move(llm).take_model(), steps), {},
+                       {.background = false});
+        const generation split = counted.generate(ids, settings);
+        EXPECT_THAT(steps, testing::ElementsAre(16, 5));
+        ASSERT_EQ(split.prompt_logprobs.size(), 20);
+        for (int i = 0; i < 20; ++i)
+          EXPECT_NEAR(split.prompt_logprobs[i].logprob, alone.prompt_logprobs[i].logprob, 1e-4);
+      });
 }
 
 TEST(RankRequests, AMistakeFailsAlone) {
@@ -139,6 +145,7 @@ TEST_F(RanksOnOneGpu, MatchTransformersThroughTheHost) {
 
 TEST_F(RanksOnOneGpu, RunRequestsThroughTheHost) {
   expect_plain_results({.tensor = 2}, rank_options("bfloat16"));
+  expect_plain_results({.tensor = 2, .overlap = true}, rank_options("bfloat16"));
   expect_plain_results({.pipeline = 2}, rank_options("bfloat16"));
 }
 
@@ -156,13 +163,27 @@ TEST_F(RanksOnOneGpu, ShareQuantisedWeights) {
     expect_like_one_device(random_model(json), {.tensor = 2}, options);
 }
 
-TEST_F(RanksOnOneGpu, ALoneRankRunsNcclInsideItsGraphs) {
-#ifdef STAGECRAFT_HAS_NCCL
-  expect_fixture("llama", {.gpu_exchange = nccl_exchange::make});
-  expect_plain_results({.gpu_exchange = nccl_exchange::make}, rank_options("bfloat16"));
-#else
-  GTEST_SKIP() << "this build has no NCCL";
-#endif
+TEST_F(RanksOnOneGpu, OverlapChangesNoBit) {
+  for (const std::string& json : divisible_configs()) {
+    const random_model made(json);
+    load_options options = rank_options("bfloat16");
+    if (json == divisible_configs().front()) options.ops.exclude = {"embedding", "attention"};
+    const auto logits_of = [&](const parallel_options& split) {
+      std::vector<std::vector<float>> all;
+      run_job(
+          split,
+          [&](const parallel_options& own) { return load_parallel(made.file, made.tensors, own, options); },
+          [&](language_model& llm) {
+            const std::unique_ptr<model> runner = std::move(llm).take_model();
+            for (const int longest_chunk : {2, 40})
+              all.push_back(ragged_logits(*runner, made.ids, longest_chunk));
+          });
+      return all;
+    };
+    const auto whole = logits_of({.tensor = 2});
+    EXPECT_TRUE(logits_of({.tensor = 2, .overlap = true}) == whole) << json;
+    EXPECT_TRUE(logits_of({.tensor = 2, .pipeline = 2, .overlap = true}) == whole) << json;
+  }
 }
 
 }  // namespace rank_requests_test

@@ -49,7 +49,8 @@ struct batch_limits {
   int outputs = 0;
   int pages = 0;
   int page_tokens = 0;
-  int shared_pages = 0;  ///< How many more entries than `pages` a step's page tables may have together.
+  int shared_pages = 0;    ///< How many more entries than `pages` a step's page tables may have together.
+  int scored = INT32_MAX;  ///< Once a step has this many outputs, the engine gives each prompt only one.
 
   [[nodiscard]] int table_entries() const { return pages + shared_pages; }
 };
@@ -89,12 +90,13 @@ struct batch_view : batch_shape {
   const logit_rules* rules = nullptr;
   const token_id* history = nullptr;  ///< [page][page_tokens]: the tokens whose keys the cache holds.
   int page_tokens = 0;
-  token_id* sampled = nullptr;       ///< Read at the start of a step, and rewritten at its end.
+  int first_output = 0;         ///< Of the second half of a step, in the whole. The next three start there.
+  token_id* sampled = nullptr;  ///< Read at the start of a step, and rewritten at its end.
   output_result* results = nullptr;  ///< [outputs], readable by the host
   token_logprob* top = nullptr;      ///< [outputs][most_top_logprobs], likewise
 
   [[nodiscard]] STAGECRAFT_HOST_DEVICE token_id id(int token) const {
-    return ids[token] >= 0 ? ids[token] : sampled[sampled_at(ids[token])];
+    return ids[token] >= 0 ? ids[token] : sampled[sampled_at(ids[token]) - first_output];
   }
   [[nodiscard]] STAGECRAFT_HOST_DEVICE const int* pages_of(int sequence) const {
     return pages + first_page[sequence];

@@ -60,6 +60,8 @@ struct model_share {
 
   /// A lone rank does, so that one device can try a transport.
   [[nodiscard]] bool splits_tensors() const { return peers && (tensor_ranks > 1 || stages == 1); }
+  /// The most parts that a step runs as.
+  [[nodiscard]] int step_parts() const { return overlaps ? 2 : 1; }
   /// At least in part. Only rank 0 has the biases that are added after a sum.
   [[nodiscard]] bool reads_every_tensor() const { return tensor_rank == 0 && stages == 1 && !whole_experts; }
 

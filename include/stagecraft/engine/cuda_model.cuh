@@ -18,7 +18,9 @@
 #include "stagecraft/engine/cuda_link.cuh"
 #include "stagecraft/engine/host_batch.hpp"
 #include "stagecraft/engine/host_block.hpp"
+#include "stagecraft/engine/second_stream.cuh"
 #include "stagecraft/engine/step_graphs.cuh"
+#include "stagecraft/engine/step_parts.hpp"
 #include "stagecraft/engine/tracer.hpp"
 #include "stagecraft/kernels/cuda/code_band.cuh"
 #include "stagecraft/kernels/cuda/transfer.cuh"
@@ -41,9 +43,11 @@ class cuda_model final : public model {
         capturing_(own_stream_.get(), cuda_kernels::chaining::on),
         nvtx_(nvtx_profiler::from_environment()),
         ranges_(options.ranges != nullptr ? options.ranges : nvtx_.get()),
-        lowered_(lower(definition, source, options)),
+        lowered_(lower(definition, source, with_second_stream(options))),
+        parts_(lowered_, ranges_),
         eager_(options.eager || ranges_ != nullptr || lowered_.has_twins()),
-        info_(lowered_.info()) {
+        info_(lowered_.info()),
+        part_bytes_(batch_bytes(info_.limits, info_.vocab_size)) {
     info_.queue_depth = lowered_.has_twins() ? 1 : depth;
     const model_weights loader(source, definition.names);
     loader.check_all(lowered_.memory());
@@ -55,9 +59,9 @@ class cuda_model final : public model {
     twins_ = {lowered_, {}};
     lowered_.place(memory_.get(), twins_.get());
     twins_.load(lowered_, loader, options);
-    if (lowered_.has_twins()) twin_batch_.emplace(info_);
+    if (lowered_.has_twins()) twin_batch_.emplace(info_, lowered_.arenas());
 
-    const std::size_t block_bytes = batch_bytes(info_.limits, info_.vocab_size);
+    const std::size_t block_bytes = lowered_.arenas() * part_bytes_;
     const std::size_t result_bytes = sizeof(output_result) * info_.limits.outputs;
     const std::size_t slot_bytes =
         block_bytes +
@@ -87,12 +91,13 @@ class cuda_model final : public model {
   static lowered_model lower(const model_definition& definition, const tensor_source& source,
                              const load_options& options) {
     const auto other_bytes = [vocabulary = definition.vocab_size, threads = thread_count(options),
-                              eager = options.eager](const batch_limits& limits, std::size_t weight_bytes,
-                                                     std::size_t launches) {
+                              eager = options.eager, parts = options.share.step_parts()](
+                                 const batch_limits& limits, std::size_t weight_bytes, std::size_t launches) {
       // The driver's pool grows in steps of this size.
       constexpr std::size_t pool_step = std::size_t{32} << 20U;
-      return pool_step + batch_bytes(limits, vocabulary) + staging_bytes_for(weight_bytes, threads) +
-             (eager ? 0 : step_graphs::most_bytes(launches));
+      return pool_step + (parts * batch_bytes(limits, vocabulary)) +
+             staging_bytes_for(weight_bytes, threads) +
+             (eager ? 0 : step_graphs::most_bytes(parts * launches));
     };
     return {definition, describe(definition, source, options), source, options, free_bytes(options),
             other_bytes};
@@ -114,14 +119,15 @@ class cuda_model final : public model {
     const bool replays =
         !eager_ && (kind.one_token_each || (kind.few_tokens && std::ranges::any_of(chunks, &chunk::guesses)));
     if (replays) shape = step_graphs::shape_for(shape, info_.limits, info_.max_context);
-    packer_.pack(chunks, shape, info_, current.block, static_cast<const std::byte*>(batch_.get()));
-    const plan& all = lowered_.plan_for(shape);
+    parts_.take(chunks, shape);
+    pack(current);
     const auto enqueue = [&](cuda_kernels::launcher& queue) {
-      all.run(begin(chunks, shape, current, queue), 0,
-              shape.late_masks > 0 ? all.first_draw : all.launches.size(), ranges_);
+      fetch(current, queue);
+      parts_.run([&](const batch_part& part) { return step_of(part, current, queue); },
+                 shape.late_masks == 0);
     };
     if (cudaGraphExec_t graph =
-            replays ? graphs_.find(shape, index, capturing_.stream(), [&] { enqueue(capturing_); })
+            replays ? graphs_.find(parts_.all(), index, capturing_.stream(), [&] { enqueue(capturing_); })
                     : nullptr) {
       cuda_kernels::check(cudaGraphLaunch(graph, stream_), "launching a step");
     } else {
@@ -137,16 +143,20 @@ class cuda_model final : public model {
     require(queued_ == 1, "draw: {} steps are queued; it takes one", queued_);
     const cuda_kernels::device_scope scope(device_);
     const slot& held = slots_.at(oldest_);
-    const std::span<const std::byte> packed = batch_packer::pack_masks(masks, newest_, info_, held.block);
-    cuda_kernels::check(
-        cudaMemcpyAsync(static_cast<std::byte*>(batch_.get()) + (packed.data() - held.block), packed.data(),
-                        packed.size(), cudaMemcpyHostToDevice, mask_stream_.get()),
-        "copying masks");
+    require_masks(masks.size(), newest_);
+    for (const batch_part& part : parts_.all()) {
+      if (part.shape.late_masks == 0) continue;
+      const std::span<const std::byte> packed = batch_packer::pack_masks(
+          masks.first(part.shape.late_masks), part.shape, info_, block_of(part, held.block));
+      masks = masks.subspan(part.shape.late_masks);
+      cuda_kernels::check(
+          cudaMemcpyAsync(static_cast<std::byte*>(batch_.get()) + (packed.data() - held.block), packed.data(),
+                          packed.size(), cudaMemcpyHostToDevice, mask_stream_.get()),
+          "copying masks");
+    }
     cuda_kernels::check(cudaEventRecord(held.finished.get(), mask_stream_.get()), "copying masks");
     cuda_kernels::check(cudaStreamWaitEvent(stream_, held.finished.get()), "copying masks");
-    const plan& all = lowered_.plan_for(newest_);
-    direct_.break_chain();
-    all.run({own_step(newest_, held, direct_)}, all.first_draw, all.launches.size(), ranges_);
+    parts_.draw([&](const batch_part& part) { return step_of(part, held, direct_); });
     cuda_kernels::check(cudaEventRecord(held.finished.get(), stream_), "launching a step");
     newest_.late_masks = 0;
   }
@@ -167,11 +177,8 @@ class cuda_model final : public model {
 
   std::vector<float> logits(int first, int count) override {
     require_outputs(first, count, newest_);
-    std::vector<float> all(static_cast<std::size_t>(count) * info_.vocab_size);
     const cuda_kernels::device_scope scope(device_);
-    link_.copy(all.data(), lowered_.plan_for(newest_).logits.template row<float>(first),
-               all.size() * sizeof(float), cudaMemcpyDeviceToHost);
-    return all;
+    return parts_.logits(first, count, link_);
   }
 
   void copy_page(int from, int to) override {
@@ -189,9 +196,10 @@ class cuda_model final : public model {
     const cuda_kernels::device_scope scope(device_);
     newest_ = {};
     return trace_chunk(lowered_, part, taps, [&](const chunk& piece) {
-      const batch_shape shape = packer_.measure({&piece, 1}, info_);
-      packer_.pack({&piece, 1}, shape, info_, slots_[0].block, static_cast<const std::byte*>(batch_.get()));
-      return begin({&piece, 1}, shape, slots_[0], direct_);
+      parts_.take_whole({&piece, 1}, packer_.measure({&piece, 1}, info_));
+      pack(slots_[0]);
+      fetch(slots_[0], direct_);
+      return step_of(parts_.all().front(), slots_[0], direct_);
     });
   }
 
@@ -243,6 +251,12 @@ class cuda_model final : public model {
     device.fuse = options.fuse;
     if (!options.type) device.type = gpu_layout::type_for(stored_type(definition, source, device, options));
     return device;
+  }
+
+  static load_options with_second_stream(load_options options) {
+    model_share& share = options.share;
+    if (share.overlaps && share.peers) share.peers = std::make_shared<second_stream>(share.peers);
+    return options;
   }
 
   /// With a vector for every thread that fetches it.
@@ -305,38 +319,50 @@ class cuda_model final : public model {
   /// Either side may have drawn the tokens, and either may look them up in the next step.
   void share_sampled(const slot& done) {
     const cuda_kernels::device_scope scope(device_);
-    const batch_view& batch = twin_batch_->view();
+    const batch_view& batch = twin_batch_->view(0);
     for (int output = 0; output < done.outputs; ++output) batch.publish(output, done.results[output].token);
     link_.copy(sampled_.get(), batch.sampled, sizeof(token_id) * done.outputs, cudaMemcpyHostToDevice);
   }
 
-  /// Launches the copy of a slot's batch, and gives the step that reads it, which is valid until the next.
-  running_step begin(std::span<const chunk> chunks, const batch_shape& shape, const slot& from,
-                     cuda_kernels::launcher& queue) {
-    cuda_kernels::batch_transfer transfer{
-        reinterpret_cast<const uint4*>(from.block), static_cast<uint4*>(batch_.get()),
-        batch_packer::view(shape, from.block), batch_packer::cells(shape, from.block), lowered_.history()};
-    transfer.batch.sampled = static_cast<token_id*>(sampled_.get());
-    // A token takes at least 16 bytes, so each has a thread.
-    const std::size_t blocks =
-        ceil_div<std::size_t>(batch_packer::fixed_bytes(shape), fetch_threads * sizeof(uint4));
-    // Kernels read the batch and the cache before they wait, so neither may still be changing.
-    queue.break_chain();
-    queue.launch(cuda_kernels::fetch_batch_kernel<fetch_threads>, {dim3(blocks), fetch_threads}, transfer);
-    queue.break_chain();
-    const batch_view* on_host =
-        twin_batch_ ? &twin_batch_->begin(chunks, info_, twins_.history(), from.results, from.top) : nullptr;
-    return {own_step(shape, from, queue), {on_host, nullptr, &link_}, cached_tokens(chunks)};
+  [[nodiscard]] std::byte* block_of(const batch_part& part, void* blocks) const {
+    return static_cast<std::byte*>(blocks) + (part.index * part_bytes_);
   }
 
-  any_step own_step(const batch_shape& shape, const slot& from, cuda_kernels::launcher& queue) {
-    step_ = {batch_packer::view(shape, static_cast<const std::byte*>(batch_.get())), &queue};
-    step_.batch.history = lowered_.history();
-    step_.batch.page_tokens = info_.limits.page_tokens;
-    step_.batch.sampled = static_cast<token_id*>(sampled_.get());
-    step_.batch.results = from.results;
-    step_.batch.top = from.top;
-    return {&step_.batch, &step_, &queue == &capturing_ ? &capturing_link_ : &link_};
+  batch_view view_of(const batch_part& part, void* blocks, const slot& from) {
+    return batch_packer::view(part, block_of(part, blocks),
+                              {lowered_.history(), info_.limits.page_tokens,
+                               static_cast<token_id*>(sampled_.get()), from.results, from.top});
+  }
+
+  void pack(const slot& to) {
+    for (const batch_part& part : parts_.all())
+      packer_.pack(part, info_, block_of(part, to.block), block_of(part, batch_.get()));
+    if (twin_batch_) twin_batch_->begin(parts_.all(), info_, twins_.history(), to.results, to.top);
+  }
+
+  /// Launches the copy of a slot's batch.
+  void fetch(const slot& from, cuda_kernels::launcher& queue) {
+    for (const batch_part& part : parts_.all()) {
+      const std::byte* const source = block_of(part, from.block);
+      const cuda_kernels::batch_transfer transfer{
+          reinterpret_cast<const uint4*>(source), reinterpret_cast<uint4*>(block_of(part, batch_.get())),
+          view_of(part, from.block, from), batch_packer::cells(part.shape, source), lowered_.history()};
+      // A token takes at least 16 bytes, so each has a thread.
+      const std::size_t blocks =
+          ceil_div<std::size_t>(batch_packer::fixed_bytes(part.shape), fetch_threads * sizeof(uint4));
+      queue.break_chain();
+      queue.launch(cuda_kernels::fetch_batch_kernel<fetch_threads>, {dim3(blocks), fetch_threads}, transfer);
+    }
+  }
+
+  /// Valid until the next call.
+  running_step step_of(const batch_part& part, const slot& from, cuda_kernels::launcher& queue) {
+    // Kernels read the batch and the cache before they wait, so neither may still be changing.
+    queue.break_chain();
+    step_ = {view_of(part, batch_.get(), from), &queue};
+    return {{&step_.batch, &step_, &queue == &capturing_ ? &capturing_link_ : &link_},
+            {twin_batch_ ? &twin_batch_->view(part.index) : nullptr, nullptr, &link_},
+            part.cached_tokens};
   }
 
   [[nodiscard]] bool is_held() const { return newest_.late_masks > 0; }
@@ -353,8 +379,10 @@ class cuda_model final : public model {
   std::unique_ptr<profiler> nvtx_;
   profiler* ranges_;
   lowered_model lowered_;
+  step_parts parts_;
   bool eager_;
   model_info info_;
+  std::size_t part_bytes_;  ///< Of a packed batch. A slot and the device have room for each part's.
   // Freeing a device buffer waits for the stream, so what the stream uses is declared before them.
   cuda_kernels::pinned_memory pinned_;
   std::array<slot, depth> slots_;

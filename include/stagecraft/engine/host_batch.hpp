@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <span>
 #include <vector>
@@ -8,35 +9,39 @@
 
 namespace stagecraft {
 
-/// A step's batch in the host's memory.
+/// A step's batch in the host's memory, in up to `parts` parts.
 class host_batch {
  public:
-  explicit host_batch(const model_info& info)
-      : block_(batch_packer::most_bytes(info.limits, info.vocab_size)), sampled_(info.limits.outputs) {}
-
-  /// Checks and packs the chunks, and enters their tokens in `history`. Valid until the next call.
-  const batch_view& begin(std::span<const chunk> chunks, const model_info& info, token_id* history,
-                          output_result* results, token_logprob* top) {
-    const batch_shape shape = packer_.measure(chunks, info);
-    packer_.pack(chunks, shape, info, block_.data(), block_.data());
-    batch_ = batch_packer::view(shape, block_.data());
-    batch_.history = history;
-    batch_.page_tokens = info.limits.page_tokens;
-    batch_.sampled = sampled_.data();
-    batch_.results = results;
-    batch_.top = top;
-    const int* cells = batch_packer::cells(shape, block_.data());
-    for (int token = 0; token < batch_.tokens; ++token) history[cells[token]] = batch_.id(token);
-    return batch_;
+  host_batch(const model_info& info, int parts) : blocks_(parts), sampled_(info.limits.outputs) {
+    for (std::vector<std::byte>& block : blocks_)
+      block.resize(batch_packer::most_bytes(info.limits, info.vocab_size));
   }
 
-  [[nodiscard]] const batch_view& view() const { return batch_; }
+  /// Throws if the chunks pass a limit.
+  [[nodiscard]] batch_shape measure(std::span<const chunk> chunks, const model_info& info) const {
+    return packer_.measure(chunks, info);
+  }
+
+  /// Packs the parts, and enters their tokens in `history`.
+  void begin(std::span<const batch_part> parts, const model_info& info, token_id* history,
+             output_result* results, token_logprob* top) {
+    for (const batch_part& part : parts) {
+      std::byte* const block = blocks_.at(part.index).data();
+      packer_.pack(part, info, block, block);
+      const batch_view& batch = views_.at(part.index) =
+          batch_packer::view(part, block, {history, info.limits.page_tokens, sampled_.data(), results, top});
+      const int* cells = batch_packer::cells(part.shape, block);
+      for (int token = 0; token < batch.tokens; ++token) history[cells[token]] = batch.id(token);
+    }
+  }
+
+  [[nodiscard]] const batch_view& view(int part) const { return views_.at(part); }
 
  private:
   batch_packer packer_;
-  std::vector<std::byte> block_;
+  std::vector<std::vector<std::byte>> blocks_;
   std::vector<token_id> sampled_;
-  batch_view batch_;
+  std::array<batch_view, 2> views_;
 };
 
 }  // namespace stagecraft

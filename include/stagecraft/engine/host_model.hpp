@@ -11,7 +11,7 @@
 #include "stagecraft/engine/host_batch.hpp"
 #include "stagecraft/engine/host_block.hpp"
 #include "stagecraft/engine/host_link.hpp"
-#include "stagecraft/engine/overlap.hpp"
+#include "stagecraft/engine/step_parts.hpp"
 #include "stagecraft/engine/tracer.hpp"
 #include "stagecraft/kernels/cpu/runtime.hpp"
 
@@ -24,9 +24,8 @@ class host_model final : public model {
   host_model(const model_definition& definition, const tensor_source& source, const load_options& options)
       : lowered_(lower(definition, source, options)),
         runtime_(info().type, thread_count(options), options.instructions),
-        ranges_(options.ranges),
-        overlaps_(options.share.overlaps && (ranges_ == nullptr || !ranges_->measures())),
-        batch_(info()),
+        parts_(lowered_, options.ranges),
+        batch_(info(), lowered_.arenas()),
         results_(info().limits.outputs),
         top_(results_.size() * most_top_logprobs) {
     const model_weights stored(source, definition.names);
@@ -44,10 +43,11 @@ class host_model final : public model {
 
   static lowered_model lower(const model_definition& definition, const tensor_source& source,
                              const load_options& options) {
-    const auto other_bytes = [vocabulary = definition.vocab_size, threads = thread_count(options)](
-                                 const batch_limits& limits, std::size_t weight_bytes,
-                                 std::size_t /*launches*/) {
-      return batch_packer::most_bytes(limits, vocabulary) +
+    const auto other_bytes = [vocabulary = definition.vocab_size, threads = thread_count(options),
+                              parts = options.share.step_parts()](const batch_limits& limits,
+                                                                  std::size_t weight_bytes,
+                                                                  std::size_t /*launches*/) {
+      return (parts * batch_packer::most_bytes(limits, vocabulary)) +
              (weight_loader::piece_bytes * weight_loader::threads_for(weight_bytes, threads)) +
              Runtime::scratch_bytes(threads);
     };
@@ -59,13 +59,10 @@ class host_model final : public model {
 
   void submit(std::span<const chunk> chunks) override {
     require(!pending_, "step: the queue is full; wait for a step first");
-    const running_step step = begin(chunks);
-    is_halved_ = overlaps_ && halves_.cut(batch_.view());
-    if (is_halved_) {
-      halves_.run(lowered_, ranges_, [this](const batch_view& half) { return step_on(half); });
-    } else {
-      lowered_.plan_for(shape_).run(step, ranges_);
-    }
+    shape_ = batch_.measure(chunks, info());
+    parts_.take(chunks, shape_);
+    pack();
+    parts_.run([this](const batch_part& part) { return step_of(part); });
     pending_ = true;
   }
 
@@ -80,9 +77,7 @@ class host_model final : public model {
 
   std::vector<float> logits(int first, int count) override {
     require_outputs(first, count, shape_);
-    if (is_halved_) return halves_.logits(lowered_, first, count);
-    const tensor& all = lowered_.plan_for(shape_).logits;
-    return {all.row<float>(first), all.row<float>(first + count)};
+    return parts_.logits(first, count, link_);
   }
 
   void copy_page(int from, int to) override {
@@ -94,10 +89,12 @@ class host_model final : public model {
 
   std::vector<tapped_key> trace(const chunk& part, std::span<const tap> taps) override {
     require(!pending_, "trace: a step is queued");
-    std::vector<tapped_key> keys =
-        trace_chunk(lowered_, part, taps, [&](const chunk& piece) { return begin({&piece, 1}); });
     shape_ = {};
-    return keys;
+    return trace_chunk(lowered_, part, taps, [&](const chunk& piece) {
+      parts_.take_whole({&piece, 1}, batch_.measure({&piece, 1}, info()));
+      pack();
+      return step_of(parts_.all().front());
+    });
   }
 
  private:
@@ -110,15 +107,12 @@ class host_model final : public model {
     }
   }
 
-  running_step begin(std::span<const chunk> chunks) {
-    const batch_view& batch = batch_.begin(chunks, info(), lowered_.history(), results_.data(), top_.data());
-    shape_ = batch;
-    return step_on(batch, cached_tokens(chunks));
-  }
+  void pack() { batch_.begin(parts_.all(), info(), lowered_.history(), results_.data(), top_.data()); }
 
-  running_step step_on(const batch_view& batch, std::size_t cached = 0) {
+  running_step step_of(const batch_part& part) {
+    const batch_view& batch = batch_.view(part.index);
     step_.emplace(runtime_.begin(batch));
-    return {{&batch, &*step_, &link_}, {&batch, nullptr, &link_}, cached};
+    return {{&batch, &*step_, &link_}, {&batch, nullptr, &link_}, part.cached_tokens};
   }
 
   static target describe(const model_definition& definition, const tensor_source& source,
@@ -130,18 +124,15 @@ class host_model final : public model {
 
   lowered_model lowered_;
   Runtime runtime_;
-  profiler* ranges_;
-  bool overlaps_;
+  step_parts parts_;
   buffer memory_;
   detail::twin_block twins_;
   host_link link_;
   host_batch batch_;
-  overlapped_halves halves_;
   std::optional<decltype(runtime_.begin({}))> step_;
   std::vector<output_result> results_;
   std::vector<token_logprob> top_;
   batch_shape shape_;
-  bool is_halved_ = false;
   bool pending_ = false;
 };
 

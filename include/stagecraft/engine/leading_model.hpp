@@ -102,16 +102,10 @@ class leading_model final : public model {
     require(taps.empty(), "keys cannot be tapped in a model that runs on several ranks");
     require(queued_ == 0, "trace: a step is queued");
     std::vector<tapped_key> keys{{"logits", "", -1, info_.vocab_size, {}}};
-    for (int first = 0; first < std::ssize(part.ids); first += info_.limits.outputs) {
-      const int rows = std::min(info_.limits.outputs, static_cast<int>(part.ids.size()) - first);
-      const chunk piece{.ids = part.ids.subspan(first, rows),
-                        .start = part.start + first,
-                        .pages = part.pages,
-                        .outputs = rows,
-                        .planned_length = part.planned_length};
+    for (const chunk& piece : traced_pieces(part, info_.limits.outputs)) {
       submit({&piece, 1});
       wait();
-      const std::vector<float> values = logits(0, rows);
+      const std::vector<float> values = logits(0, piece.outputs);
       keys.front().values.insert(keys.front().values.end(), values.begin(), values.end());
     }
     return keys;

@@ -86,6 +86,7 @@ class lowered_model {
   /// The host's memory for the operations that run as their twins.
   [[nodiscard]] const resources& twin_memory() const { return twin_; }
   [[nodiscard]] bool has_twins() const { return !info_.ops.on_host.empty(); }
+  [[nodiscard]] int arenas() const { return rules_.share.step_parts(); }
   [[nodiscard]] const plan& plan_of(regime kind, int arena = 0) const {
     return plans_.at((arena * regime::count) + kind.index());
   }
@@ -131,8 +132,6 @@ class lowered_model {
   }
 
  private:
-  [[nodiscard]] int arenas() const { return rules_.share.overlaps ? 2 : 1; }
-
   [[gnu::cold]] void check_share(const model_survey& survey, std::string_view family) {
     const model_share& share = rules_.share;
     bool splits = share.tensor_ranks == 1;
@@ -144,7 +143,6 @@ class lowered_model {
             family);
     require(share.stages == 1 || share.stages <= rules_.layers,
             "{} has {} layers, too few for {} pipeline stages", family, rules_.layers, share.stages);
-    require(!share.overlaps || !memory_.device().on_gpu, "two-batch overlap is not implemented for the GPU");
   }
 
   [[gnu::cold]] void choose_kernels(const model_survey& survey, const model_definition& definition,

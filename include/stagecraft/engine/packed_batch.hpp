@@ -7,6 +7,7 @@
 #include <span>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "stagecraft/core/require.hpp"
 #include "stagecraft/engine/model.hpp"
@@ -34,10 +35,47 @@ inline void require_outputs(int first, int count, const batch_shape& shape) {
           "logits: asked for {} outputs from {}; the step has {}", count, first, shape.outputs);
 }
 
+inline void require_masks(std::size_t count, const batch_shape& shape) {
+  require(count > 0 && std::cmp_equal(count, shape.late_masks), "draw: {} masks; the step waits for {}",
+          count, shape.late_masks);
+}
+
 inline std::size_t cached_tokens(std::span<const chunk> chunks) {
   std::size_t total = 0;
   for (const chunk& part : chunks) total += part.start + part.ids.size();
   return total;
+}
+
+/// The chunks that run together: a step, or one of the halves that overlap.
+struct batch_part {
+  std::span<const chunk> chunks;
+  batch_shape shape;
+  int index = 0;  ///< Of its arena and its block.
+  int first_output = 0;
+  std::size_t cached_tokens = 0;  ///< For a profile of a whole step.
+};
+
+/// What the parts of a step share, as `batch_view` describes it.
+struct step_memory {
+  const token_id* history;
+  int page_tokens;
+  token_id* sampled;
+  output_result* results;
+  token_logprob* top;
+};
+
+/// For `model::trace`: a chunk as pieces of up to `most` tokens, all of which are outputs.
+inline std::vector<chunk> traced_pieces(const chunk& whole, int most) {
+  std::vector<chunk> pieces;
+  for (int first = 0; first < std::ssize(whole.ids); first += most) {
+    const int rows = std::min(most, static_cast<int>(whole.ids.size()) - first);
+    pieces.push_back({.ids = whole.ids.subspan(first, rows),
+                      .start = whole.start + first,
+                      .pages = whole.pages,
+                      .outputs = rows,
+                      .planned_length = whole.planned_length});
+  }
+  return pieces;
 }
 
 /// Checks a step's chunks and writes them as one block: its length in bytes, then the arrays of a
@@ -70,6 +108,18 @@ class batch_packer {
             ints(at.pages),
             ints(at.planned_lengths),
             reinterpret_cast<const logit_rules*>(block + at.rules)};
+  }
+
+  /// The whole view of a part.
+  static batch_view view(const batch_part& part, const std::byte* block, const step_memory& shared) {
+    batch_view batch = view(part.shape, block);
+    batch.history = shared.history;
+    batch.page_tokens = shared.page_tokens;
+    batch.first_output = part.first_output;
+    batch.sampled = shared.sampled + part.first_output;
+    batch.results = shared.results + part.first_output;
+    batch.top = shared.top + (std::ptrdiff_t{part.first_output} * most_top_logprobs);
+    return batch;
   }
 
   /// [tokens]: where each belongs in `batch_view::history`.
@@ -124,6 +174,12 @@ class batch_packer {
     out.put(start, static_cast<int>(out.lists));
   }
 
+  /// The same for each part of a step, in order.
+  void pack(const batch_part& part, const model_info& info, std::byte* block, const std::byte* address) {
+    pack(part.chunks, part.shape, info, block, address);
+    previous_outputs_ += part.first_output;
+  }
+
   /// For one that only measures: how many outputs the next step's ids may stand for.
   void follow(int outputs) { previous_outputs_ = outputs; }
 
@@ -131,8 +187,7 @@ class batch_packer {
   static std::span<const std::byte> pack_masks(std::span<const std::uint32_t* const> masks,
                                                const batch_shape& shape, const model_info& info,
                                                std::byte* block) {
-    require(!masks.empty() && std::ssize(masks) == shape.late_masks, "draw: {} masks; the step waits for {}",
-            masks.size(), shape.late_masks);
+    require_masks(masks.size(), shape);
     const std::size_t bytes = mask_bytes(info.vocab_size);
     std::byte* const first = block + late_masks_start(shape, info);
     for (std::size_t i = 0; i < masks.size(); ++i) {

@@ -223,7 +223,8 @@ class scheduler {
     const int plain = next.next_output - next.computed_;
     if (plain > 0 && (next.outputs_apart || next.next_output + 1 < known_tokens(next)))
       count = std::min(count, plain);
-    count = std::min(count, plain + left_.outputs);
+    const int scored_left = std::max(limits_.scored - (limits_.outputs - left_.outputs), 1);
+    count = std::min(count, plain + std::min(left_.outputs, scored_left));
     const int end = next.computed_ + count;
     if (pages_for(end) > entries_left_) return;
     const int outputs = std::max(0, end - next.next_output);

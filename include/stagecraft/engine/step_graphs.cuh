@@ -6,8 +6,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <span>
 
-#include "stagecraft/core/batch.hpp"
+#include "stagecraft/engine/packed_batch.hpp"
 #include "stagecraft/kernels/common/gpu_layout.hpp"
 #include "stagecraft/kernels/cuda/runtime.cuh"
 
@@ -37,14 +38,20 @@ class step_graphs {
     return shape;
   }
 
-  /// The graph of `enqueue` on `stream`, for a shape and one of the model's slots; or null, for now.
-  cudaGraphExec_t find(const batch_shape& shape, int slot, cudaStream_t stream, const auto& enqueue) {
-    entry& found =
-        entries_[{shape.sequences, shape.tokens, shape.outputs, shape.longest_chunk, shape.longest_context,
-                  shape.has_filters, shape.has_rules, shape.has_logprobs, shape.late_masks > 0, slot}];
+  /// The graph of `enqueue` on `stream`, for the shapes of a step's parts and one of the model's slots; or
+  /// null, for now.
+  cudaGraphExec_t find(std::span<const batch_part> parts, int slot, cudaStream_t stream,
+                       const auto& enqueue) {
+    const batch_shape& shape = parts.front().shape;
+    const batch_shape& last = parts.back().shape;
+    entry& found = entries_[{shape.sequences, shape.tokens, shape.outputs, shape.longest_chunk,
+                             shape.longest_context, shape.has_filters, shape.has_rules, shape.has_logprobs,
+                             shape.late_masks + last.late_masks > 0, slot, parts.back().index, last.sequences,
+                             last.tokens, last.outputs, last.longest_chunk}];
     found.last_use = ++clock_;
     // Capturing costs the host a few steps' time, which only a few sequences' launches cost anyway.
-    const bool at_once = shape.sequences <= gpu_layout::few_tokens && shape.longest_chunk == 1;
+    const bool at_once =
+        shape.sequences <= gpu_layout::few_tokens && shape.longest_chunk == 1 && last.longest_chunk == 1;
     if (found.graph || ++found.uses < (at_once ? 1 : 3)) return found.graph.get();
     if (count_ == most_graphs) {
       const auto age = [](const auto& known) {
@@ -65,7 +72,7 @@ class step_graphs {
     int uses = 0;
   };
 
-  std::map<std::array<int, 10>, entry> entries_;
+  std::map<std::array<int, 15>, entry> entries_;
   std::uint64_t clock_ = 0;
   int count_ = 0;
 };

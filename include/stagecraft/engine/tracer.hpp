@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "stagecraft/engine/lowered_model.hpp"
+#include "stagecraft/engine/packed_batch.hpp"
 
 namespace stagecraft {
 
@@ -84,13 +85,10 @@ inline void overwrite(std::span<const tap> taps, const stored_key& key, int firs
                        groups[key.group]->name});
   }
 
-  for (int first = 0; first < size; first += most_rows) {
-    const int rows = std::min(most_rows, size - first);
-    const running_step step = begin({.ids = whole.ids.subspan(first, rows),
-                                     .start = whole.start + first,
-                                     .pages = whole.pages,
-                                     .outputs = rows,
-                                     .planned_length = whole.planned_length});
+  for (const chunk& piece : traced_pieces(whole, most_rows)) {
+    const int first = piece.start - whole.start;
+    const int rows = piece.outputs;
+    const running_step step = begin(piece);
     std::size_t launched = 0;
     const auto read = [&](const tensor& source, std::size_t launches, std::vector<float>& values) {
       traced.run(step, std::exchange(launched, launches), launches);

@@ -19,7 +19,8 @@ struct parallel_options {
   bool spread_experts = false;  ///< Each tensor rank holds whole experts, and not a slice of each.
   bool overlap = false;         ///< Half of a batch computes while the other half's transfer is under way.
   /// Such as `nccl_exchange::make`. Without one, or where ranks share a GPU, tensors go through the host.
-  /// It may only queue work on `device_link::stream`, since graphs replay it.
+  /// It may only queue work on `device_link::stream`, since graphs replay it. With `overlap`, that is a
+  /// second stream.
   std::function<std::shared_ptr<exchange>(communicator&, const rank_grid&, int device)> gpu_exchange = {};
   /// The job fails if a rank is silent, or takes over one layer, for longer than this.
   std::chrono::milliseconds patience = std::chrono::seconds(20);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -55,6 +56,8 @@ class job_rank {
                      split_.pipeline,        split_.spread_experts, split_.overlap};
     share_ = load_model(family, file, checkpoint, options);
     agreed_ = agree_on(share_->info(), *ranks_);
+    if (agreed_.backend != cuda::name && split_.tensor > 1)
+      agreed_.limits.scored = rows_to_score(agreed_.vocab_size);
     ranks_->on_failure([peers = options.share.peers, listener = split_.on_failure](const std::string& cause) {
       if (listener) listener(cause);
       peers->abandon();
@@ -69,6 +72,13 @@ class job_rank {
   void follow() { following_rank(*share_, *ranks_, grid_).serve(); }
 
  private:
+  /// While a row of logits is gathered on the host, a rank holds it, its own slice, and a packet of each
+  /// slice.
+  static int rows_to_score(int vocabulary) {
+    constexpr std::int64_t room = std::int64_t{96} << 20U;
+    return static_cast<int>(std::max<std::int64_t>(1, room / (10 * std::int64_t{vocabulary}) / 16) * 16);
+  }
+
   /// Gives the rank its threads and its GPU, and chooses how tensors travel.
   std::shared_ptr<exchange> place(const family_entry& family, load_options& options) {
     const int threads = threads_of_rank(*ranks_);
