@@ -1,5 +1,7 @@
 // Usage: benchmark_shard [SHAPE [TENSOR_RANKS...]]
-// Times one tensor rank's steps with its transfers left out, and estimates the whole job's from them.
+//        benchmark_shard overlap
+// Times one tensor rank's steps with its transfers left out, and estimates the whole job's from them; or
+// shows how much of a slow link two-batch overlap hides on a GPU.
 #include <algorithm>
 #include <chrono>
 #include <exception>
@@ -23,6 +25,23 @@ constexpr double bytes_per_second = 300e9;
 /// Moves nothing, but stops the kernels before and after it from overlapping, as a real one does.
 struct no_exchange final : exchange {
   void start(const transfer& /*moved*/, const any_step& on) override { on.link->stream(); }
+  void finish(const transfer& /*moved*/, const any_step& /*on*/) override {}
+};
+
+/// Moves nothing either, but holds the host for as long as a link would take to carry the values.
+struct slow_exchange final : exchange {
+  double link_bytes_per_second = 0;  ///< 0 takes no time.
+
+  void start(const transfer& moved, const any_step& on) override {
+    std::byte first{};
+    on.link->copy(&first, moved.values.data, 1);  // It waits for the values.
+    if (link_bytes_per_second == 0) return;
+    const auto bytes = moved.values.elements(on.batch->rows_of(moved.values)) * size_of(moved.values.type);
+    const auto end = std::chrono::steady_clock::now() +
+                     std::chrono::duration<double>(static_cast<double>(bytes) / link_bytes_per_second);
+    while (std::chrono::steady_clock::now() < end) {
+    }
+  }
   void finish(const transfer& /*moved*/, const any_step& /*on*/) override {}
 };
 
@@ -71,10 +90,34 @@ void measure(const config& file, int ranks) {
   }
 }
 
+void measure_overlap() {
+  const config file = config::from_text(cli::shapes().at("llama-3.1-8b").dump(), "shape");
+  const auto link = std::make_shared<slow_exchange>();
+  fmt::print(
+      "ms for 4 x 512 tokens on one of 2 ranks, with a link that takes no time and at 100 and 50 GB/s\n");
+  for (const bool overlaps : {false, true}) {
+    load_options options{.backend = backend_choice::cuda, .max_context = 512, .cache_tokens = 2048};
+    options.eager = true;
+    options.share = {.peers = link, .tensor_ranks = 2, .overlaps = overlaps};
+    const std::unique_ptr<model> runner = load_random(file, options).take_model();
+    fmt::print("  {:12}", overlaps ? "overlapped" : "whole batch");
+    for (const double speed : {0.0, 100e9, 50e9}) {
+      link->link_bytes_per_second = speed;
+      seconds_of(*runner, {4, 512, 0}, 2);
+      fmt::print("{:8.1f}", 1e3 * seconds_of(*runner, {4, 512, 0}, 8));
+    }
+    fmt::print("\n");
+  }
+}
+
 }  // namespace
 
 int main(int argc, char** argv) try {
   const std::string name = argc > 1 ? argv[1] : "llama-3.1-70b";
+  if (name == "overlap") {
+    measure_overlap();
+    return 0;
+  }
   require(cli::shapes().contains(name), "there is no shape {}", name);
   std::vector<int> counts{8, 4, 2};
   if (argc > 2) counts.clear();
