@@ -95,7 +95,6 @@ __device__ void store_words(const std::uint32_t (&words)[Words], void* chunk) {
 
 template <class T, class Format>
 __global__ __launch_bounds__(warp_size) void arrange_kernel(const __grid_constant__ device_band from) {
-  using level = levels<T, Format>;
   using decoder = chunk_decoder<T, Format>;
   const band_chunk chunk(from);
   std::uint32_t words[Format::bits] = {};
@@ -118,11 +117,10 @@ __global__ __launch_bounds__(warp_size) void arrange_kernel(const __grid_constan
   const int group = (row * from.codes.groups()) + (column / from.codes.group);
   T* const planes =
       reinterpret_cast<T*>(chunk.record() + (half * from.access.half_step)) + (own % 8 * 2) + (own / 8);
-  const float scale = from.codes.scales[group] * level::factor;
-  planes[0] = scale;
+  const float scale = from.codes.scales[group];
+  planes[0] = decoder::stored_scale(scale, own / 8);
   if (from.access.has_second)
-    planes[gpu_layout::tile_rows] =
-        Format::is_integer ? from.codes.zeros[group] + level::offset : scale - round_to<T>(scale);
+    planes[gpu_layout::tile_rows] = decoder::stored_second(scale, from.codes.zeros[group], own / 8);
 }
 
 /// The start of the window that holds the most values.

@@ -28,11 +28,10 @@ __device__ inline std::uint32_t mask_and_flip(std::uint32_t word, std::uint32_t 
   return word;
 }
 
-/// `of` takes a code from the low bits of each half of a word, and gives (its level + `offset`) / `factor`. A
-/// format may specialise this for speed.
+/// `of` takes a code from the low bits of each half of a word, and gives its level / `factor`. A format that
+/// is no integer may specialise this for speed.
 template <class T, class Format>
 struct levels {
-  static constexpr float offset = 0;
   static constexpr float factor = 1;
 
   __device__ static pair_of<T> of(std::uint32_t codes) {
@@ -41,30 +40,29 @@ struct levels {
   }
 };
 
-/// A code becomes the mantissa of a number whose last place is 1.
-template <class T, class Format>
-  requires Format::is_integer
-struct levels<T, Format> {
-  static constexpr bool fits = !is_bf16<T> || Format::bits < 8;
-  static constexpr float offset = is_bf16<T> ? (fits ? 128 : -128) : 1024;
-  static constexpr float factor = 1;
+/// Integer codes less their zero, exactly, in two instructions and a shift for each byte. A code lies `place`
+/// bits up in its byte. In bf16 the byte is read as a subnormal number, and in fp16 as the mantissa of 1024.
+template <class T, int Bits>
+struct integer_levels {
+  /// What one level comes out as. The stored scale makes up for it.
+  __device__ static float unit(int place) { return is_bf16<T> ? static_cast<float>(1 << place) / 64 : 1; }
 
-  __device__ static pair_of<T> of(std::uint32_t codes) {
-    if constexpr (fits) {
-      return as_pair<T>(mask_and_flip(codes, ((1U << Format::bits) - 1) * 0x10001U,
-                                      is_bf16<T> ? 0x43004300U : 0x64006400U));
-    } else {
-      // bf16 has room for seven bits. The eighth says whether to take 128 or 256 away.
-      return __hsub2_rn(as_pair<T>(mask_and_flip(codes, 0x007f007fU, 0x43004300U)),
-                        as_pair<T>(mask_and_flip(codes, 0x00800080U, 0x43804380U)));
-    }
+  /// What must be added.
+  __device__ static float stored_zero(int zero, int place) {
+    return -static_cast<float>(zero + (is_bf16<T> ? 0 : 1024 >> place)) * unit(place);
+  }
+
+  __device__ static pair_of<T> of(std::uint32_t bytes, int place, pair_of<T> stored_zeros) {
+    const std::uint32_t mask = (((1U << Bits) - 1) << place) * 0x10001U;
+    const std::uint32_t factor = is_bf16<T> ? 0x7f00U : 0x3c00U - (place << 10);  // 2^127, or 2^-place
+    return __hfma2(as_pair<T>(is_bf16<T> ? bytes & mask : mask_and_flip(bytes, mask, 0x64006400U)),
+                   as_pair<T>(factor * 0x10001U), stored_zeros);
   }
 };
 
 /// The bits only move, subnormal ones too, and the scale makes up for the exponent's bias.
 template <class T>
 struct levels<T, fp8_format> {
-  static constexpr float offset = 0;
   static constexpr float factor = is_bf16<T> ? 0x1p120F : 0x1p8F;
 
   __device__ static pair_of<T> of(std::uint32_t codes) {

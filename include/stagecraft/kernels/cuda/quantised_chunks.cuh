@@ -32,9 +32,19 @@ struct chunk_decoder {
     return bits == 4 ? site.index % 4 * 4 : site.index % 4 / 2 * 8;
   }
 
+  /// What a record holds for one of the first eight rows, or for one of the last.
+  __device__ static float stored_scale(float scale, int half) {
+    return Format::is_integer ? scale / integers::unit(place_of(half)) : scale * levels<T, Format>::factor;
+  }
+  __device__ static float stored_second(float scale, int zero, int half) {
+    if (Format::is_integer) return integers::stored_zero(zero, place_of(half));
+    return stored_scale(scale, half) - round_to<T>(stored_scale(scale, half));
+  }
+
   __device__ static void load(const stored_chunk& chunk, const chunk_access& access, chunk_words& words) {
+    constexpr int middle = 1 << (bits - 1);
     const std::uint32_t usual_seconds =
-        Format::is_integer ? bits_of(levels<T, Format>::of(0x10001U << (bits - 1))) : 0;
+        Format::is_integer ? pack<T>(stored_second(0, middle, 0), stored_second(0, middle, 1)) : 0;
     load_words<bits>(chunk.codes, words);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -60,18 +70,25 @@ struct chunk_decoder {
         return pair_of<T>(own, own);
       };
       const operand_site site{(4 * step) + i};
-      const pair_of<T> value = levels<T, Format>::of(words[word_of(site)] >> shift_of(site));
       const pair_of<T> scale = of_row(words[scales + (step / 2)]);
       const pair_of<T> second = of_row(words[seconds + (step / 2)]);
+      const std::uint32_t word = words[word_of(site)];
       std::uint32_t& made = operand_site{i}.in(&operand);
       if constexpr (Format::is_integer) {
-        made = bits_of(__hmul2_rn(__hsub2_rn(value, second), scale));
+        made = bits_of(
+            __hmul2_rn(integers::of(word >> (shift_of(site) / 8 * 8), place_of(i % 2), second), scale));
       } else {
+        const pair_of<T> value = levels<T, Format>::of(word >> shift_of(site));
         made = bits_of(Usual ? __hmul2_rn(value, scale) : __hfma2(value, scale, __hmul2_rn(value, second)));
       }
     }
     return operand;
   }
+
+ private:
+  using integers = integer_levels<T, bits>;
+
+  __device__ static int place_of(int half) { return shift_of({half}) % 8; }
 };
 
 template <class T, class Format>
