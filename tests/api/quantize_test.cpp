@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <filesystem>
 #include <memory>
+#include <optional>
 #include <random>
 #include <string>
 #include <tuple>
@@ -13,6 +15,7 @@
 #include "stagecraft/checkpoint/memory_tensors.hpp"
 #include "support/backends.hpp"
 #include "support/errors.hpp"
+#include "support/quantized_fixtures.hpp"
 #include "support/stepwise.hpp"
 #include "support/zoo_fixtures.hpp"
 
@@ -163,6 +166,39 @@ TEST(QuantizeOptions, AnFp8CacheMovesTheGpusLogitsAsMuchAsItsTwins) {
     return rms_difference(load_fixture("llama", options).logits(ids), exact);
   };
   EXPECT_NEAR(change(options_for("float16")) / change(options_for("native")), 1, 0.2);
+}
+
+TEST(QuantizeOptions, Fp8InputsAreRoundedOnRequestByNativeAndNeverByTheCpu) {
+  const std::vector<token_id> ids{5, 8, 2, 13, 7, 15};
+  const auto rounds = [&](const std::filesystem::path& folder, const weight_format* format,
+                          const char* backend) {
+    const auto logits = [&](std::optional<bool> inputs) {
+      load_options options = options_for(backend);
+      options.load_tokenizer = false;
+      options.quantize = {.weights = format, .inputs = inputs};
+      return load_folder(folder, options).logits(ids);
+    };
+    EXPECT_TRUE(logits({}) == logits(false));
+    return logits(true) != logits(false);
+  };
+  EXPECT_TRUE(rounds(fixture_folder("llama"), format_of<fp8_format>, "native"));
+  EXPECT_TRUE(rounds(quantized_folder("fp8_channel"), nullptr, "native"));
+  EXPECT_FALSE(rounds(fixture_folder("llama"), format_of<int8_format>, "native"));
+  EXPECT_FALSE(rounds(fixture_folder("llama"), format_of<fp8_format>, "cpu"));
+}
+
+TEST(QuantizeOptions, Fp8InputsMoveTheGpusLogitsAsMuchAsItsTwins) {
+  if (!gpu_problem().empty()) GTEST_SKIP() << gpu_problem();
+  const std::vector<token_id> ids = expected_ints("llama", "token_ids");
+  const auto change = [&](load_options options) {
+    options.quantize.weights = format_of<fp8_format>;
+    const std::vector<float> exact = load_fixture("llama", options).logits(ids);
+    options.quantize.inputs = true;
+    return rms_difference(load_fixture("llama", options).logits(ids), exact);
+  };
+  const double on_gpu = change(options_for("float16"));
+  if (on_gpu == 0) GTEST_SKIP() << "this GPU has no FP8 products";
+  EXPECT_NEAR(on_gpu / change(options_for("native")), 1, 0.2);
 }
 
 TEST(PackedWeights, AreTheDefaultOnlyForLargeHeadsOrInSmallSteps) {

@@ -56,8 +56,15 @@ class coding_chooser {
                                [&](const weight_format* built) { return built->name == format.name; });
   }
 
+  /// Only then does a back end that keeps no codes need to know of the checkpoint's.
+  [[nodiscard]] bool is_fp8_with_coarse_inputs(const weight_request& request) const {
+    const std::optional<matrix_coding> own = source_.coding(name_in_source(request.parts.front()));
+    return options_.quantize.inputs == true && own && own->coding.format->name == fp8_format::name &&
+           own->order.empty();
+  }
+
   std::optional<matrix_coding> stored(const weight_request& request) {
-    if (device_.coded_bytes == nullptr) return std::nullopt;
+    if (device_.coded_bytes == nullptr && !is_fp8_with_coarse_inputs(request)) return std::nullopt;
     std::optional<matrix_coding> all;
     for (const weight_part& part : request.parts) {
       const std::optional<matrix_coding> own = source_.coding(name_in_source(part));
@@ -88,13 +95,13 @@ class coding_chooser {
     return all;
   }
 
-  /// The CPU has 8-bit products for integers, and the GPU for FP8.
+  /// The CPU has 8-bit products for integers, and the GPU for FP8. `native` rounds as the GPU does.
   void allow_coarse_inputs(matrix_coding& matrix, int columns) const {
     weight_coding& coding = matrix.coding;
-    coding.coarse_inputs = options_.quantize.inputs.value_or(!device_.on_gpu && !coding.stored);
-    coding.coarse_inputs = device_.on_gpu
-                               ? gpu_layout::takes_fp8_inputs(coding, columns) && matrix.order.empty()
-                               : coding.coarse_inputs && coding.format->is_integer;
+    const bool as_gpu = device_.on_gpu || device_.coded_bytes == nullptr;
+    coding.coarse_inputs = options_.quantize.inputs.value_or(!as_gpu && !coding.stored);
+    coding.coarse_inputs = as_gpu ? gpu_layout::takes_fp8_inputs(coding, columns) && matrix.order.empty()
+                                  : coding.coarse_inputs && coding.format->is_integer;
   }
 
   std::nullopt_t widen(const weight_part& part, std::string_view reason) {
