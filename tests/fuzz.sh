@@ -8,7 +8,7 @@ source examples/setup.sh
 
 seconds=${1:-600}
 targets=("${@:2}")
-((${#targets[@]})) || targets=(safetensors pickle template format)
+((${#targets[@]})) || targets=(safetensors quantized pickle template format)
 
 install_packages "${build_packages[@]}" clang libclang-rt-dev python3
 cmake -S . -B build-fuzz -G Ninja -DCMAKE_CXX_COMPILER=clang++ -DSTAGECRAFT_FUZZ=ON -DSTAGECRAFT_CUDA=OFF \

@@ -36,6 +36,23 @@ def safetensors() -> Iterator[bytes]:
         yield struct.pack("<Q", len(header)) + header + bytes(size + 2)
 
 
+def quantized() -> Iterator[bytes]:
+    """One small module of each layout, after its settings."""
+    for file in sorted(TESTS.glob("checkpoint/fixtures/quantized/*/model.safetensors")):
+        settings = json.loads((file.parent / "config.json").read_text())["quantization_config"]
+        stored = file.read_bytes()
+        start = 8 + struct.unpack_from("<Q", stored)[0]
+        entries = json.loads(stored[8:start])
+        module = next(name for name in entries if "scale" in name).rpartition(".")[0]
+        kept = {name: entry for name, entry in entries.items() if name.startswith(module + ".")}
+        tensors = {name: [entry["dtype"], entry["shape"]] for name, entry in kept.items()}
+        # Only these tensors' values have to be right.
+        offsets = [kept[name]["data_offsets"] for name in sorted(kept) if name.endswith(("shape", "g_idx"))]
+        data = b"".join(stored[start + first : start + end] for first, end in offsets)
+        text = json.dumps({"quantization_config": settings, "tensors": tensors}, separators=(",", ":"))
+        yield text.encode() + b"\0" + data
+
+
 def pickle() -> Iterator[bytes]:
     for file in sorted(TESTS.glob("checkpoint/fixtures/torch/*.bin")):
         yield file.read_bytes()
@@ -44,7 +61,13 @@ def pickle() -> Iterator[bytes]:
 def main() -> None:
     folder = Path(sys.argv[2])
     folder.mkdir(parents=True, exist_ok=True)
-    sources = {"template": template, "safetensors": safetensors, "pickle": pickle, "format": formats}
+    sources = {
+        "template": template,
+        "safetensors": safetensors,
+        "quantized": quantized,
+        "pickle": pickle,
+        "format": formats,
+    }
     for number, seed in enumerate(sources[sys.argv[1]]()):
         (folder / f"seed-{number}").write_bytes(seed)
 
