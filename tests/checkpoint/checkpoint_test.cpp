@@ -126,6 +126,7 @@ TEST(config, explains_text_that_is_not_json) {
   EXPECT_THAT(parsing("{\n\"a\": -Infinity}"), fails_with("some.json: line 2 has Infinity", "finite"));
   EXPECT_THAT(parsing("{\"a\": [NaN]}"), fails_with("line 1 has NaN"));
   EXPECT_THAT(parsing("{\n\n\"a\": 1,}"), fails_with("some.json is not valid JSON", "line 3"));
+  EXPECT_THAT(parsing({"\xFF\xFE{\0}\0", 6}), fails_with("UTF-8"));
   EXPECT_THAT(parsing(""), fails_with("some.json is empty"));
   EXPECT_THAT(parsing("[1]"), fails_with("array", "expected an object"));
   EXPECT_EQ(reading<std::string>(R"("\" NaN \\")")(), "\" NaN \\");
@@ -261,6 +262,9 @@ TEST_F(safetensors, rejects_an_entry_that_breaks_the_format) {
   EXPECT_THAT(one("F32", "[2]", "[8, 0]"), fails_with("data_offsets [8, 0]"));
   EXPECT_THAT(one("F32", "[2]", "[8]"), fails_with("data_offsets [8]"));
   EXPECT_THAT(one("F32", "[2]", "[0, 18446744073709551615]"), fails_with("data_offsets"));
+  EXPECT_THAT(
+      opening("{" + entry("w", "F16", "[4]", "[0, 8]") + "," + entry("w", "BF16", "[4]", "[0, 8]") + "}", 8),
+      fails_with("has a name twice"));
   EXPECT_THAT(opening(R"({"w": 3})", 0), fails_with("tensor w has no dtype"));
   EXPECT_THAT(opening("[]", 0), fails_with("header of", "expected an object"));
 }

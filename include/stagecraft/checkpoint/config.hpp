@@ -47,6 +47,13 @@ class config {
     return {std::move(object), std::move(origin)};
   }
 
+  /// A copy in which `key` holds `value`, and that errors call `origin`.
+  [[nodiscard]] config with(const std::string& key, nlohmann::json value, std::string origin) const {
+    nlohmann::json object = object_ != nullptr ? *object_ : nlohmann::json::object();
+    object[key] = std::move(value);
+    return {std::move(object), std::move(origin)};
+  }
+
   [[nodiscard]] const std::string& origin() const { return origin_; }
 
   [[nodiscard]] bool empty() const { return object_ == nullptr || object_->empty(); }

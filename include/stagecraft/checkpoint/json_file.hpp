@@ -17,7 +17,9 @@ namespace stagecraft::detail {
 inline constexpr int max_json_depth = 64;
 
 /// Finds what the parser would let through (deep nesting) or explain badly (Python's non-finite numbers).
-inline void screen_json(std::string_view text, std::string_view origin) {
+/// Returns how many keys the outermost object spells, of which the parser would keep only those that differ.
+inline std::size_t screen_json(std::string_view text, std::string_view origin) {
+  std::size_t keys = 0;
   int depth = 0;
   bool in_string = false;
   for (std::size_t i = 0; i < text.size(); ++i) {
@@ -31,11 +33,14 @@ inline void screen_json(std::string_view text, std::string_view origin) {
               max_json_depth);
     } else if (character == ']' || character == '}') {
       --depth;
+    } else if (character == ':') {
+      keys += depth == 1 ? 1 : 0;
     } else if (text.substr(i).starts_with("NaN") || text.substr(i).starts_with("Infinity")) {
       fail("{}: line {} has {}, which Python writes but JSON does not allow; replace it with a finite number",
            origin, std::ranges::count(text.substr(0, i), '\n') + 1, character == 'N' ? "NaN" : "Infinity");
     }
   }
+  return keys;
 }
 
 /// `origin` names the text in errors.
@@ -49,7 +54,7 @@ inline nlohmann::json parse_json_object(std::string_view text, std::string_view 
     value = nlohmann::json::parse(text);
   } catch (const nlohmann::json::exception& problem) {
     const std::string_view message = problem.what();
-    fail("{} is not valid JSON: {:.300}", origin, message.substr(message.find("] ") + 2));
+    fail("{} is not valid JSON in UTF-8: {:.300}", origin, message.substr(message.find("] ") + 2));
   }
   require(value.is_object(), "{} holds a JSON {}; expected an object", origin, value.type_name());
   return value;

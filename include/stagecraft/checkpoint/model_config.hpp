@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "stagecraft/checkpoint/config.hpp"
 
@@ -12,10 +13,9 @@ namespace stagecraft {
   config file = config::from_file(folder / "config.json");
   const std::filesystem::path older = folder / "quantize_config.json";
   if (file.has("quantization_config") || !detail::is_present(older)) return file;
-  nlohmann::json all = detail::read_json_object(folder / "config.json", config::max_bytes);
-  nlohmann::json& settings = all["quantization_config"] = detail::read_json_object(older, config::max_bytes);
+  nlohmann::json settings = detail::read_json_object(older, config::max_bytes);
   if (!settings.contains("quant_method")) settings["quant_method"] = "gptq";
-  return config::from_text(all.dump(), file.origin() + " with quantize_config.json");
+  return file.with("quantization_config", std::move(settings), file.origin() + " with quantize_config.json");
 }
 
 }  // namespace stagecraft

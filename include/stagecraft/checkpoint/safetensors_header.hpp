@@ -103,8 +103,11 @@ inline constexpr std::size_t max_safetensors_header_bytes = 100'000'000;
   require(file.size_bytes() >= data_offset_bytes,
           "{} is cut short: it has {} bytes, but its header alone takes {}", file.name(), file.size_bytes(),
           data_offset_bytes);
-  const auto entries = parse_json_object(file.read_text(sizeof json_bytes, json_bytes),
-                                         "the header of " + file.name(), max_safetensors_header_bytes);
+  const std::string text = file.read_text(sizeof json_bytes, json_bytes);
+  const std::string origin = "the header of " + file.name();
+  const auto entries = parse_json_object(text, origin, max_safetensors_header_bytes);
+  require(screen_json(text, origin) == entries.size(), "{} has a name twice, which the format forbids",
+          origin);
   std::vector<stored_tensor> tensors;
   for (const auto& [name, entry] : entries.get_ref<const nlohmann::json::object_t&>()) {
     if (name != "__metadata__") tensors.push_back(read_tensor_entry(name, entry, file.name()));

@@ -161,9 +161,8 @@ class weight_rows {
   /// Calls `visit(run, first row within it, that row's place after `first`, rows)`.
   void each_overlap(int first, int count, const auto& visit) const {
     for (const row_run& run : runs_) {
-      const int from = std::max(first, run.placed);
-      const int end = std::min(first + count, run.placed + run.rows);
-      if (from < end) visit(run, from - run.placed, from - first, end - from);
+      const row_range both = row_range{first, count}.within({run.placed, run.rows});
+      if (both.count > 0) visit(run, both.first - run.placed, both.first - first, both.count);
     }
   }
 

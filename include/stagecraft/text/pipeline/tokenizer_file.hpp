@@ -116,7 +116,7 @@ class tokenizer_file_reader {
 
   static bool parse_error(std::size_t /*offset*/, const std::string& /*token*/, const std::exception& cause) {
     const std::string_view message = cause.what();
-    fail("not valid JSON: {:.300}", message.substr(message.find("] ") + 2));
+    fail("not valid JSON in UTF-8: {:.300}", message.substr(message.find("] ") + 2));
   }
 
  private:
