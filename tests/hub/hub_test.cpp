@@ -7,6 +7,7 @@
 #include <sys/resource.h>
 
 #include <array>
+#include <chrono>
 #include <csignal>
 #include <cstdint>
 #include <cstdlib>
@@ -149,7 +150,18 @@ TEST_F(hub, fills_the_standard_cache) {
               UnorderedElementsAre(config_file.etag, weights_file.etag, "t1", "t2", "g1"));
   EXPECT_EQ(read_file(cache / "refs/main"), first_commit);
   EXPECT_THAT(names_in(cache / ".no_exist" / first_commit),
-              UnorderedElementsAre("chat_template.jinja", "quantize_config.json", "special_tokens_map.json"));
+              UnorderedElementsAre("chat_template.jinja", "quantize_config.json", "special_tokens_map.json",
+                                   "additional_chat_templates"));
+  EXPECT_THAT(read_file(home / "hf/hub/CACHEDIR.TAG"),
+              StartsWith("Signature: 8a477f597d28d172789f06886806bc55"));
+}
+
+TEST_F(hub, fetches_the_template_for_tools) {
+  const std::string name = "additional_chat_templates/tool_use.jinja";
+  mock_hub::files files = whole_model;
+  files[name] = {"with tools", "j1"};
+  server.push(second_commit, files);
+  EXPECT_EQ(read_file(download("owner/model", {.files = hub_files::tokenizer}) / name), "with tools");
 }
 
 TEST_F(hub, fetches_only_the_files_asked_for) {
@@ -397,6 +409,21 @@ TEST_F(hub, retries_a_busy_or_stalled_server) {
   EXPECT_THAT(warnings, ElementsAre(StartsWith("retrying config.json")));
 }
 
+TEST_F(hub, waits_as_long_as_the_server_asks) {
+  const auto refuse_once = [&](const char* header, const char* value) {
+    server.tamper([=, count = 0](const server_request&, server_reply& reply) mutable {
+      if (++count == 1) reply = {429, {{header, value}}};
+    });
+  };
+  refuse_once("RateLimit", R"("resolvers"; r=0; t=4000)");
+  EXPECT_THAT(downloading(), fails_with("429", "try again in 4000 s"));
+  refuse_once("Retry-After", "1");
+  const auto start = std::chrono::steady_clock::now();
+  EXPECT_TRUE(has_weights(download("owner/model", noting_warnings())));
+  EXPECT_GE(std::chrono::steady_clock::now() - start, std::chrono::seconds(1));
+  EXPECT_THAT(warnings, ElementsAre(StartsWith("waiting for 1 s")));
+}
+
 TEST_F(hub, offline_mode_makes_no_request) {
   download("owner/model", {.files = hub_files::config});
   server.take_log();
@@ -452,6 +479,9 @@ TEST_F(hub, finds_the_cache_where_huggingface_hub_does) {
   EXPECT_EQ(root(), home / "xdg/huggingface/hub");
   set("HF_HOME", "~/moved");
   EXPECT_EQ(root(), home / "moved/hub");
+  set("SCRATCH", "fast disk");
+  set("HF_HOME", "$HOME/${SCRATCH}_é/$SCRATCH$/$NOT_SET_ANYWHERE/${SCRATCH");
+  EXPECT_EQ(root(), home / "fast disk_é/fast disk$/$NOT_SET_ANYWHERE/${SCRATCH/hub");
   set("HF_HUB_CACHE", "./relative/");
   EXPECT_EQ(read_file(root() / "models--owner--model/snapshots" / first_commit / "config.json"), "{}");
   EXPECT_TRUE(fs::equivalent(root(), home / "relative"));
@@ -478,6 +508,10 @@ TEST_F(hub, explains_what_the_server_refuses) {
   server.tamper(
       [](const server_request&, server_reply& reply) { reply = {403, {{"X-Error-Code", "GatedRepo"}}}; });
   EXPECT_THAT(downloading(), fails_with("gated", server.url() + "/owner/model"));
+  server.tamper([](const server_request&, server_reply& reply) {
+    reply = {403, {{"X-Error-Message", "Access to this resource is disabled."}}};
+  });
+  EXPECT_THAT(downloading(), fails_with("403", "is disabled"));
   server.tamper([](const server_request& request, server_reply& reply) {
     reply = {302, {{"Location", request.target}}};
   });

@@ -28,7 +28,8 @@ inline std::optional<std::string> gather_files(hub_files files, const std::files
   if (files != hub_files::tokenizer) obtain("quantize_config.json");
   if (files == hub_files::config) return {};
 
-  for (const char* file : {"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"})
+  for (const char* file : {"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
+                           "additional_chat_templates/tool_use.jinja"})
     obtain(file);
   const auto obtain_older_tokenizer = [&] {
     obtain("added_tokens.json");

@@ -27,6 +27,7 @@ namespace stagecraft::detail {
 ///     models--OWNER--NAME/.no_exist/COMMIT/FILE    an empty file: that commit has no such file
 ///     models--OWNER--NAME/refs/REVISION            the commit that a branch or tag last named
 ///     .locks/models--OWNER--NAME/ETAG.lock         held while the blob or a link to it is made
+///     CACHEDIR.TAG                                 tells backup tools to skip it all
 ///
 /// The caller has checked every name that it passes.
 class model_cache {
@@ -103,6 +104,8 @@ class model_cache {
   [[nodiscard]] partial_file begin_blob(const std::string& etag) const {
     std::filesystem::create_directories(folder_ / "blobs");
     std::filesystem::create_directories(folder_ / "snapshots");
+    if (const auto tag = folder_.parent_path() / "CACHEDIR.TAG"; !std::filesystem::exists(tag))
+      std::ofstream(tag) << "Signature: 8a477f597d28d172789f06886806bc55\n";
     return partial_file(blob(etag + ".incomplete"));
   }
 

@@ -16,17 +16,23 @@
 
 namespace stagecraft::detail {
 
-/// Counts failures in a row, and waits twice as long after each.
+/// Counts failures in a row, and waits twice as long after each, or as long as the server asks.
 class retry_budget {
  public:
   static constexpr int default_retries = 3;
+  static constexpr std::uint64_t most_seconds = 300;
 
   explicit retry_budget(int retries = default_retries) : retries_(retries) {}
 
-  /// Call while handling a `transient_error`: throws it again once the budget is spent.
-  void wait_or_rethrow() {
-    if (failures_ == retries_) throw;
-    std::this_thread::sleep_for(std::chrono::milliseconds(250 << failures_++));
+  /// Throws `problem` once the budget is spent.
+  void wait_or_throw(const transient_error& problem, const observer& events) {
+    const std::uint64_t seconds = problem.wait_seconds;
+    if (seconds > 0 && (failures_ == retries_ || seconds > most_seconds))
+      throw remote_error(fmt::format("{}; try again in {} s", problem.what(), seconds));
+    if (failures_ == retries_) throw problem;
+    if (seconds > 0) events.warn(fmt::format("waiting for {} s, as asked: {}", seconds, problem.what()));
+    std::this_thread::sleep_for(std::chrono::seconds(seconds) +
+                                std::chrono::milliseconds(250 << failures_++));
   }
 
  private:
@@ -83,8 +89,8 @@ class downloader {
     for (retry_budget budget(describe_retries_);;) {
       try {
         return repository_.describe(revision, file_name);
-      } catch (const transient_error&) {
-        budget.wait_or_rethrow();
+      } catch (const transient_error& problem) {
+        budget.wait_or_throw(problem, events_);
       }
     }
   }
@@ -119,7 +125,7 @@ class downloader {
       } catch (const transient_error& problem) {
         if (partial.size_bytes() > most_bytes) budget = retry_budget();
         most_bytes = std::max(most_bytes, partial.size_bytes());
-        budget.wait_or_rethrow();
+        budget.wait_or_throw(problem, events_);
         events_.warn(fmt::format("retrying {}: {}", file.name, problem.what()));
       }
     }

@@ -1,14 +1,17 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <cstdlib>
 #include <filesystem>
 #include <initializer_list>
 #include <string>
+#include <string_view>
 #include <system_error>
 
 #include "stagecraft/api/hub/header_text.hpp"
+#include "stagecraft/api/hub/names.hpp"
 #include "stagecraft/checkpoint/input_file.hpp"
 #include "stagecraft/core/require.hpp"
 
@@ -29,9 +32,28 @@ inline bool flag_variable(std::initializer_list<const char*> names) {
   return value == "1" || value == "on" || value == "yes" || value == "true";
 }
 
+/// Replaces `$NAME` and `${NAME}`, as Python's `os.path.expandvars` does: one that is not set stays as it is.
+inline std::string with_variables(std::string text) {
+  for (std::size_t at = 0; (at = text.find('$', at)) != std::string::npos;) {
+    const bool braced = text[at + 1] == '{';
+    const std::size_t first = at + (braced ? 2 : 1);
+    std::size_t end = first;
+    while (is_word_character(text[end])) ++end;
+    const char* value = std::getenv(text.substr(first, end - first).c_str());
+    if (value == nullptr || (braced && text[end] != '}')) {
+      at = end;
+    } else {
+      text.replace(at, end + (braced ? 1 : 0) - at, value);
+      at += std::string_view(value).size();
+    }
+  }
+  return text;
+}
+
 inline std::filesystem::path path_variable(std::initializer_list<const char*> names) {
   const std::string value = variable(names);
-  return value == "~" || value.starts_with("~/") ? variable({"HOME"}) + value.substr(1) : value;
+  return with_variables(value == "~" || value.starts_with("~/") ? variable({"HOME"}) + value.substr(1)
+                                                                : value);
 }
 
 inline long timeout_variable(const char* name) {

@@ -27,7 +27,10 @@ class remote_error : public error {
 /// A failure that may not happen again.
 class transient_error : public remote_error {
  public:
-  using remote_error::remote_error;
+  explicit transient_error(const std::string& message, std::uint64_t seconds = 0)
+      : remote_error(message), wait_seconds(seconds) {}
+
+  std::uint64_t wait_seconds;  ///< That the server asks for before the next try.
 };
 
 /// Frees what a C library allocated.

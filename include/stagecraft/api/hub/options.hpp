@@ -10,7 +10,7 @@ namespace stagecraft {
 /// How much of a model to fetch. Each choice includes those before it.
 enum class hub_files : std::uint8_t {
   config,     ///< config.json, and quantize_config.json if it exists
-  tokenizer,  ///< the tokenizer's files, and chat_template.jinja if it exists
+  tokenizer,  ///< the tokenizer's files, and the chat templates that exist
   all,        ///< the weights, and generation_config.json if it exists
 };
 

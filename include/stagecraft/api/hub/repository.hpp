@@ -114,13 +114,27 @@ class hub_repository {
     throw remote_error(fmt::format("{} redirects more than {} times", origin_, max_redirects));
   }
 
+  /// A spent quota reads `RateLimit: "resolvers";r=0;t=SECONDS`. As in huggingface_hub, a date is not read.
+  static std::uint64_t seconds_to_wait(const http_response& response) {
+    std::string limit = response.header("ratelimit");
+    std::erase(limit, ' ');
+    constexpr std::string_view spent = ";r=0;t=";
+    const std::size_t at = limit.find(spent);
+    if (at == std::string::npos) return parse_count(response.header("retry-after")).value_or(0);
+    limit.erase(0, at + spent.size());
+    return parse_count(limit.substr(0, limit.find_first_of(";,"))).value_or(0);
+  }
+
   [[noreturn]] void refuse(const http_response& response, std::string_view revision,
                            std::string_view file_name) const {
     const std::string code = response.header("x-error-code");
-    const auto answer = fmt::format("{} answers {} for {}", origin_, response.status, file_name);
+    std::string reason = response.header("x-error-message");
+    std::erase_if(reason, [](char byte) { return byte < ' ' || byte > '~'; });
+    auto answer = fmt::format("{} answers {} for {}", origin_, response.status, file_name);
+    if (!reason.empty()) answer += fmt::format(" ({:.200})", reason);
     const char* const advice = token_.empty() ? "set HF_TOKEN" : "check that your token gives access to it";
     if (response.status >= 500 || response.status == 408 || response.status == 429) {
-      throw transient_error(answer);
+      throw transient_error(answer, seconds_to_wait(response));
     }
     if (code == "RevisionNotFound") throw remote_error(fmt::format("it has no revision '{}'", revision));
     if (code == "GatedRepo") {
