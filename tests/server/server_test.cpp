@@ -218,6 +218,9 @@ TEST_F(Server, BadRequestsAreRefusedByNameWhileAnotherStreams) {
       {R"("stop": [""])", "stop"},
       {R"("stop": )" + json(std::vector<std::string>(5000, "a")).dump(), "stop"},
       {R"("audio": {})", "audio is not supported"},
+      {R"("modalities": ["text", "audio"])", "modalities"},
+      {R"("response_format": {"type": "json_schema", "json_schema": {"type": "array"}})", "json_schema.type"},
+      {R"("messages": [{"role": "assistant", "function_call": {}}])", "messages[0].function_call"},
       {R"("tool_choice": "required")", "tool_choice"},
       {R"("messages": [{"role": "user", "content": [{"type": "image_url"}]}])", "messages[0].content.type"},
       {R"("messages": [7])", "messages[0]"},
@@ -226,7 +229,7 @@ TEST_F(Server, BadRequestsAreRefusedByNameWhileAnotherStreams) {
        "context of 16000"},
       {R"("metadata": )" + std::string(100000, '['), "nests deeper"},
       {R"("metadata": )" + crowded.dump(), "more than 2048 members"},
-      {"\"user\": \"\xFF\"", "malformed"},
+      {"\"user\": \"\xFF\"", "ill-formed UTF-8"},
       {"}", "malformed"},
       {schema(R"({"not": {}})"), "\"not\""},
       {schema(R"({"$ref": "#"})"), "no text"},
@@ -253,6 +256,71 @@ TEST_F(Server, BadRequestsAreRefusedByNameWhileAnotherStreams) {
   is_held = false;
   EXPECT_EQ(other.receive().events().back(), "[DONE]");
   EXPECT_EQ(post(chats, chat_with(R"("max_tokens": 1)")).status, 200);
+}
+
+TEST_F(Server, TakesWhatOpenAiTakes) {
+  start();
+  const std::string greedy = rig->llm.generate("a", {.max_tokens = 16}).text;
+  const json several = post(completions, R"({"prompt": "a", "temperature": 0, "n": 3})").json()["choices"];
+  ASSERT_EQ(several.size(), 3);
+  for (const json& one : several) EXPECT_EQ(one["text"], greedy);
+
+  const json any =
+      choice(chats, chat_with(R"("modalities": ["text"], "prompt_cache_retention": "24h", "max_tokens": 1,
+      "response_format": {"type": "json_schema", "json_schema": {"name": "any"}}, "logprobs": true)"));
+  EXPECT_EQ(any["message"], (json{{"role", "assistant"}, {"content", "{"}, {"refusal", nullptr}}));
+  EXPECT_TRUE(any["logprobs"].contains("refusal"));
+
+  const auto prompt_tokens = [&](const std::string& members) {
+    const std::string body = R"({"max_tokens": 1, "messages": [{"role": "assistant", )" + members + "}]}";
+    return post(chats, body).json().at("usage")["prompt_tokens"];
+  };
+  const json said = prompt_tokens(R"("content": "No, never.")");
+  EXPECT_EQ(prompt_tokens(R"("content": [{"type": "refusal", "refusal": "No, never."}])"), said);
+  EXPECT_EQ(prompt_tokens(R"("content": null, "refusal": "No, never.")"), said);
+
+  const json too_long{{"prompt", std::vector(16000, 1)}};
+  EXPECT_EQ(post(completions, too_long.dump()).json()["error"]["code"], "context_length_exceeded");
+  EXPECT_EQ(post(completions, R"({"prompt": []})").json()["error"]["code"], nullptr);
+}
+
+TEST_F(Server, OnlyAllowedToolsAreCalledAndTheirIdsSuitMistral) {
+  start();
+  const auto allowing = [&](const std::string& mode, const std::string& name) {
+    const auto tool = [](const std::string& own) {
+      return json{{"type", "function"}, {"function", {{"name", own}}}};
+    };
+    json body = json::parse(chat_with(R"("tool_choice": {"type": "allowed_tools"})"));
+    body["tools"] = {tool("f"), tool("g")};
+    body["tool_choice"]["allowed_tools"] = {{"mode", mode}, {"tools", json::array({tool(name)})}};
+    return choice(chats, body.dump())["message"]["tool_calls"];
+  };
+  rig->says(R"(<tool_call>{"name": "f"}</tool_call>)");
+  EXPECT_EQ(allowing("auto", "g"), nullptr);
+  const json call = allowing("auto", "f")[0];
+  const json demanded = allowing("required", "g")[0];
+  EXPECT_EQ(call["function"]["name"], "f");
+  EXPECT_EQ(demanded["function"]["name"], "g");
+  EXPECT_THAT(call["id"].get<std::string>(), testing::MatchesRegex("[a-zA-Z0-9]{9}"));
+  EXPECT_NE(call["id"], demanded["id"]);
+}
+
+TEST_F(Server, SendsTheHeadersThatHttpDemands) {
+  using testing::Contains;
+  start({}, "secret");
+  const char* key = "Authorization: bearer  secret\r\n";
+  http_client client(port);
+  const http_response head = client.send("HEAD /health HTTP/1.1\r\n\r\n").receive(false);
+  const http_response whole = client.get("/health").receive();
+  EXPECT_EQ(std::pair(head.status, whole.status), std::pair(200, 200));
+  EXPECT_THAT(head.headers, Contains(fmt::format("Content-Length: {}", whole.body.size())));
+  EXPECT_THAT(
+      whole.headers,
+      Contains(testing::MatchesRegex("Date: [A-Z][a-z]{2}, [0-9]{2} [A-Z][a-z]{2} [0-9]{4} [0-9:]{8} GMT")));
+  EXPECT_THAT(client.get("/metrics").receive().headers, Contains("WWW-Authenticate: Bearer"));
+  EXPECT_THAT(client.get(chats, key).receive().headers, Contains("Allow: POST"));
+  EXPECT_THAT(client.post(completions, R"({"prompt": "a", "stream": true})", key).receive().headers,
+              testing::IsSupersetOf({"Content-Type: text/event-stream", "X-Accel-Buffering: no"}));
 }
 
 TEST_F(Server, ATemplatesRefusalReachesTheClientWithoutItsPath) {

@@ -32,6 +32,7 @@ inline bool eventually(const std::function<bool()>& holds) {
 struct http_response {
   int status = 0;
   std::string body;
+  std::vector<std::string> headers = {};
 
   [[nodiscard]] nlohmann::json json() const { return nlohmann::json::parse(body); }
 
@@ -78,14 +79,17 @@ class http_client {
   /// Waits for the first bytes of the response.
   void await() { fill(1); }
 
-  http_response receive() {
+  /// The response to a HEAD request has no body.
+  http_response receive(bool has_body = true) {
     http_response response{std::stoi(line().substr(9)), ""};
     std::size_t length = 0;
     bool is_chunked = false;
     for (std::string header; !(header = line()).empty();) {
       if (header.starts_with("Content-Length: ")) length = std::stoul(header.substr(16));
       is_chunked = is_chunked || header == "Transfer-Encoding: chunked";
+      response.headers.push_back(header);
     }
+    if (!has_body) return response;
     response.body = take(length);
     while (is_chunked) {
       length = std::stoul(line(), nullptr, 16);

@@ -41,12 +41,14 @@ struct api_error : stagecraft::error {
     }
   }
 
-  [[nodiscard]] http_output output() const {
+  [[nodiscard]] http_output output(std::string_view headers = {}) const {
     const json error{{"message", what()},
                      {"type", status >= 500 ? "server_error" : "invalid_request_error"},
                      {"param", param.empty() ? json() : json(param)},
                      {"code", code == nullptr ? json() : json(code)}};
-    return {text_of({{"error", error}}), status};
+    return {.bytes = text_of({{"error", error}}),
+            .status = status,
+            .headers = status == 401 ? "WWW-Authenticate: Bearer\r\n" : headers};
   }
 
   int status;

@@ -79,6 +79,8 @@ class call_reader {
     const std::optional<int> listed = body_.number("top_logprobs", 0, max_top_logprobs);
     if (body_.flag("logprobs")) call_.options.logprobs = listed.value_or(0);
     body_.expect(!listed || call_.options.logprobs, "top_logprobs", "needs logprobs to be true");
+    for (const json& kind : body_.list("modalities"))
+      body_.expect(kind == "text", "modalities", "can only be text");
     read_format();
     stagecraft::chat_options layout{.tools = read_tools()};
     if (const json* variables = body_.find("chat_template_kwargs")) layout.variables = *variables;
@@ -134,7 +136,8 @@ class call_reader {
   }
 
   void read_settings() {
-    for (const char* key : {"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"})
+    for (const char* key : {"user", "metadata", "safety_identifier", "prompt_cache_key",
+                            "prompt_cache_options", "prompt_cache_retention", "prediction", "service_tier"})
       body_.find(key);
     body_.expect(!body_.flag("store"), "store", "is not supported");
     call_.streams = body_.flag("stream");
@@ -146,6 +149,8 @@ class call_reader {
     set(options.min_tokens, body_.number("min_tokens", 0));
     set(options.n, body_.number("n", 1, max_choices));
     set(options.temperature, body_.number("temperature", 0.0F, 2.0F));
+    // The engine refuses several greedy samples, and OpenAI does not. At this temperature noise rounds away.
+    if (options.n > 1 && options.temperature == 0) options.temperature = 1e-20F;
     set(options.top_p, body_.number("top_p", 0.0F, 1.0F));
     options.top_p = std::max(options.top_p, std::numeric_limits<float>::min());  // OpenAI takes 0.
     set(options.top_k, body_.number("top_k", -1));
@@ -191,7 +196,14 @@ class call_reader {
   }
 
   void add_prompt(std::string_view key, std::vector<stagecraft::token_id> ids) {
-    body_.blaming(key, [&] { check_prompt(ids, std::min(call_.options.max_tokens, 1), llm_.info()); });
+    const int more = std::min(call_.options.max_tokens, 1);
+    try {
+      body_.blaming(key, [&] { check_prompt(ids, more, llm_.info()); });
+    } catch (api_error& problem) {
+      // Clients shorten their history when they get this code.
+      if (std::ssize(ids) + more > llm_.info().max_context) problem.code = "context_length_exceeded";
+      throw;
+    }
     call_.prompts.push_back(std::move(ids));
   }
 
@@ -201,8 +213,10 @@ class call_reader {
     const std::string type = wanted.text("type");
     if (type == "text") return;
     call_.options.format = body_.blaming("response_format", [&] {
-      if (type == "json_object") return formats_.json_schema({{"type", "object"}});
-      if (type == "json_schema") return formats_.json_schema(wanted.section("json_schema").at("schema"));
+      if (type == "json_object" || type == "json_schema") {
+        const json* schema = type == "json_schema" ? schema_in(wanted.section("json_schema")) : nullptr;
+        return formats_.json_schema(schema != nullptr ? *schema : json{{"type", "object"}});
+      }
       if (type == "regex") {
         const std::string pattern = wanted.text("regex");
         return formats_.get("regex " + pattern,
@@ -216,14 +230,38 @@ class call_reader {
     });
   }
 
+  /// It may be left out, but a schema that stands in its wrapper's place must not pass for none.
+  static const json* schema_in(fields wrapper) {
+    for (const char* key : {"name", "description", "strict"}) wrapper.find(key);
+    const json* schema = wrapper.find("schema");
+    if (schema == nullptr) wrapper.refuse_unread();
+    return schema;
+  }
+
+  struct tool_choice {
+    std::string mode = "auto";
+    std::optional<std::vector<std::string>> names = {};  ///< If only some tools may be called.
+  };
+
+  tool_choice read_tool_choice() {
+    const json* given = body_.find("tool_choice");
+    if (given == nullptr) return {};
+    if (!given->is_object()) return {body_.text("tool_choice")};
+    fields choice = body_.section("tool_choice");
+    if (choice.find("allowed_tools") == nullptr)
+      return {"required", std::vector{choice.section("function").text("name")}};
+    fields allowed = choice.section("allowed_tools");
+    std::vector<std::string> names;
+    for (const json& tool : allowed.list("tools", max_tools))
+      names.push_back(fields(tool, allowed.path_of("tools")).section("function").text("name"));
+    return {allowed.text("mode"), std::move(names)};
+  }
+
   /// Returns what the template is to show. A call that is demanded is a format.
   json read_tools() {
     call_.allows_several_calls = body_.flag("parallel_tool_calls", true);
     const json::array_t& tools = body_.list("tools", max_tools);
-    const json* choice = body_.find("tool_choice");
-    const bool is_named = choice != nullptr && choice->is_object();
-    const std::string named = is_named ? body_.section("tool_choice").section("function").text("name") : "";
-    const std::string mode = is_named ? "required" : choice == nullptr ? "auto" : body_.text("tool_choice");
+    const auto [mode, names] = read_tool_choice();
     body_.expect(mode == "auto" || mode == "none" || mode == "required", "tool_choice",
                  "must be auto, none, required or a function");
     json arms = json::array();
@@ -232,7 +270,7 @@ class call_reader {
       tool.expect(tool.text("type") == "function", "type", "must be function");
       fields function = tool.section("function");
       const std::string name = function.text("name");
-      if (mode == "none" || (is_named && name != named)) continue;
+      if (mode == "none" || (names && std::ranges::count(*names, name) == 0)) continue;
       call_.tools.push_back(name);
       if (mode == "required") arms.push_back(call_schema(name, function, arms.size()));
     }
@@ -281,12 +319,16 @@ class call_reader {
     if (const json* parts = given.find("content"); parts != nullptr && parts->is_array()) {
       for (const json& one : *parts) {
         fields part(one, given.path_of("content"));
-        part.expect(part.text("type") == "text", "type", "must be text");
-        content += (content.empty() ? "" : "\n") + part.text("text");
+        const std::string type = part.text("type");
+        part.expect(type == "text" || type == "refusal", "type", "must be text");
+        content += (content.empty() ? "" : "\n") + part.text(type);
       }
     } else if (parts != nullptr || role != "assistant") {
       content = given.text("content");
+    } else if (given.find("refusal") != nullptr) {
+      content = given.text("refusal");
     }
+    given.expect(given.find("function_call") == nullptr, "function_call", "is not supported; use tool_calls");
     json message = stagecraft::message(role == "developer" ? "system" : role, content);
     for (const char* key : {"name", "tool_call_id", "reasoning_content", "reasoning"}) {
       if (given.find(key) != nullptr) message[key] = given.text(key);

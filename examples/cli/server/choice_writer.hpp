@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <optional>
+#include <random>
 #include <span>
 #include <string>
 #include <string_view>
@@ -20,14 +21,9 @@ class choice_writer {
  public:
   static constexpr float least_logprob = -9999;
 
-  /// `id` is the response's. The call and the vocabulary must outlive it.
-  choice_writer(const api_call& call, const stagecraft::tokenizer& vocabulary, std::string id,
-                std::size_t index)
-      : call_(&call),
-        vocabulary_(&vocabulary),
-        id_(std::move(id)),
-        index_(index),
-        parser_(call.tools, call.starts_reasoning) {}
+  /// The call and the vocabulary must outlive it.
+  choice_writer(const api_call& call, const stagecraft::tokenizer& vocabulary, std::size_t index)
+      : call_(&call), vocabulary_(&vocabulary), index_(index), parser_(call.tools, call.starts_reasoning) {}
 
   /// What has been made since the last call. Null if there is nothing to tell yet.
   json write(const stagecraft::update& news, std::span<const stagecraft::scored_token> prompt_scores = {}) {
@@ -50,6 +46,15 @@ class choice_writer {
     std::string escaped = "bytes:";
     for (const unsigned char byte : bytes) escaped += fmt::format("\\x{:02x}", byte);
     return escaped;
+  }
+
+  /// It comes back in the next request, and Mistral's templates take only nine letters and digits.
+  static std::string new_call_id() {
+    constexpr std::string_view alphabet = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
+    std::random_device random;
+    std::string id(9, '0');
+    for (char& letter : id) letter = alphabet[random() % alphabet.size()];
+    return id;
   }
 
   static float finite(float logprob) { return logprob > least_logprob ? logprob : least_logprob; }
@@ -88,12 +93,14 @@ class choice_writer {
     const stagecraft::reply_parts parts = is_verbatim ? stagecraft::reply_parts{"", news.text, {}}
                                                       : parser_.push(news.text, news.finish.has_value());
     json message = json::object();
-    if (is_first_) message = {{"role", "assistant"}, {"content", parts.calls.empty() ? json("") : json()}};
+    if (is_first_)
+      message = {
+          {"role", "assistant"}, {"content", parts.calls.empty() ? json("") : json()}, {"refusal", nullptr}};
     if (!parts.content.empty()) message["content"] = parts.content;
     if (!parts.reasoning.empty()) message["reasoning_content"] = parts.reasoning;
     for (const auto& [name, arguments] : parts.calls) {
       if (calls_ > 0 && !call_->allows_several_calls) break;
-      json call{{"id", fmt::format("call_{}_{}_{}", id_, index_, calls_)},
+      json call{{"id", new_call_id()},
                 {"type", "function"},
                 {"function", {{"name", name}, {"arguments", arguments}}}};
       if (call_->streams) call["index"] = calls_;
@@ -102,7 +109,8 @@ class choice_writer {
     }
     const bool has_text = !message.empty();
     choice[call_->streams ? "delta" : "message"] = std::move(message);
-    if (call_->options.logprobs) choice["logprobs"] = {{"content", chat_scores(news.logprobs)}};
+    if (call_->options.logprobs)
+      choice["logprobs"] = {{"content", chat_scores(news.logprobs)}, {"refusal", nullptr}};
     return has_text;
   }
 
@@ -122,7 +130,6 @@ class choice_writer {
 
   const api_call* call_;
   const stagecraft::tokenizer* vocabulary_;
-  std::string id_;
   std::size_t index_;
   stagecraft::reply_parser parser_;
   bool is_first_ = true;

@@ -59,7 +59,8 @@ class completion_reply final : public http_reply {
     if (is_over) events += (state_->call.streams_usage ? event(response("", true)) : "") + event("[DONE]");
     if (events.empty()) return std::nullopt;
     has_begun_ = true;
-    return http_output{std::move(events), 200, "text/event-stream", is_over};
+    // Without the header, nginx holds events back until its buffer is full.
+    return http_output{std::move(events), 200, "text/event-stream", is_over, "X-Accel-Buffering: no\r\n"};
   }
 
  private:
@@ -78,7 +79,7 @@ class completion_reply final : public http_reply {
                       {"model", model_name}});
       head.pop_back();
       for (std::size_t i = 0; i < call.prompts.size() * call.options.n; ++i)
-        writers.emplace_back(call, vocabulary, id, i);
+        writers.emplace_back(call, vocabulary, i);
     }
 
     void add(std::size_t prompt, const stagecraft::update& news) {

@@ -6,6 +6,8 @@
 
 #include "http.hpp"
 
+#include <fmt/chrono.h>
+
 #include <algorithm>
 #include <atomic>
 #include <boost/asio/io_context.hpp>
@@ -19,6 +21,7 @@
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/string_body.hpp>
 #include <csignal>
+#include <ctime>
 #include <exception>
 #include <set>
 
@@ -113,7 +116,7 @@ class http_server::connection : public std::enable_shared_from_this<connection> 
     parser_.emplace();
     parser_->header_limit(max_header_bytes);
     parser_->body_limit(owner_.options.max_body_bytes);
-    has_begun_ = keeps_alive_ = false;
+    has_begun_ = keeps_alive_ = is_head_ = false;
     expire_after(owner_.options.timeout);
     parse();
   }
@@ -142,10 +145,11 @@ class http_server::connection : public std::enable_shared_from_this<connection> 
     request_ = {std::string(header.method_string()), target.substr(0, target.find('?')),
                 std::string(header[http::field::authorization]), header.count(http::field::origin) > 0};
     is_chunked_ = header.version() >= 11;
+    is_head_ = header.method() == http::verb::head;
     if (std::ssize(owner_.connections) > owner_.options.max_connections)
       return refuse(503, "the server has too many connections");
     if (const auto output = owner_.service.answer_at_once(request_)) {
-      keeps_alive_ = is_chunked_ && parser_->is_done() && parser_->keep_alive() && request_.method != "HEAD";
+      keeps_alive_ = is_chunked_ && parser_->is_done() && parser_->keep_alive();
       return send(*output);
     }
     if (!reserve_upload(parser_->content_length().value_or(0))) return;
@@ -227,19 +231,21 @@ class http_server::connection : public std::enable_shared_from_this<connection> 
     keeps_alive_ = keeps_alive_ && !owner_.is_draining;
     is_chunked_ = is_chunked_ && !first.is_last;
     const auto reason = http::obsolete_reason(http::int_to_status(first.status));
-    return fmt::format("HTTP/1.1 {} {}\r\nContent-Type: {}\r\nCache-Control: no-store\r\n{}{}{}\r\n",
-                       first.status, std::string(reason), first.type,
-                       first.is_last ? fmt::format("Content-Length: {}\r\n", first.bytes.size()) : "",
-                       is_chunked_ ? "Transfer-Encoding: chunked\r\n" : "",
-                       keeps_alive_ ? "" : "Connection: close\r\n");
+    return fmt::format(
+        "HTTP/1.1 {} {}\r\nDate: {:%a, %d %b %Y %T} GMT\r\n"
+        "Content-Type: {}\r\nCache-Control: no-store\r\n{}{}{}{}\r\n",
+        first.status, std::string(reason), fmt::gmtime(std::time(nullptr)), first.type, first.headers,
+        first.is_last ? fmt::format("Content-Length: {}\r\n", first.bytes.size()) : "",
+        is_chunked_ ? "Transfer-Encoding: chunked\r\n" : "", keeps_alive_ ? "" : "Connection: close\r\n");
   }
 
   void send(const http_output& piece) {
     phase_ = phase::replying;
     if (!std::exchange(has_begun_, true)) output_ = header_of(piece);
-    output_ += is_chunked_ ? fmt::format("{:x}\r\n{}\r\n{}", piece.bytes.size(), piece.bytes,
-                                         piece.is_last ? "0\r\n\r\n" : "")
-                           : piece.bytes;
+    if (!is_head_)
+      output_ += is_chunked_ ? fmt::format("{:x}\r\n{}\r\n{}", piece.bytes.size(), piece.bytes,
+                                           piece.is_last ? "0\r\n\r\n" : "")
+                             : piece.bytes;
     if (piece.is_last) reply_.reset();
     expire_after(owner_.options.timeout);
     asio::async_write(socket_, asio::buffer(output_),
@@ -290,6 +296,7 @@ class http_server::connection : public std::enable_shared_from_this<connection> 
   bool is_with_worker_ = false;
   bool has_begun_ = false;
   bool is_chunked_ = false;
+  bool is_head_ = false;  ///< The reply is a header alone.
   bool keeps_alive_ = false;
 };
 

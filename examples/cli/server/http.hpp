@@ -19,12 +19,13 @@ struct http_request {
   std::string body = {};
 };
 
-/// A reply, or a piece of one. The first piece's status and type count.
+/// A reply, or a piece of one. The first piece's status, type and headers count.
 struct http_output {
   std::string bytes;
   int status = 200;
   std::string_view type = "application/json";
   bool is_last = true;
+  std::string_view headers = {};  ///< Further lines, each with its CRLF.
 };
 
 /// Work for one request. It is destroyed as soon as its client has gone.

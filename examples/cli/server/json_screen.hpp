@@ -61,8 +61,10 @@ class json_screen final : public nlohmann::json_sax<json> {
   }
 
   bool parse_error(std::size_t position, const std::string& /*token*/,
-                   const json::exception& /*problem*/) override {
-    stagecraft::fail("the JSON is malformed at byte {}", position);
+                   const json::exception& problem) override {
+    const std::string_view cause = problem.what();
+    stagecraft::fail("the JSON is malformed at byte {}: {:.300}", position,
+                     cause.substr(cause.find("] ") + 2));
   }
 
  private:

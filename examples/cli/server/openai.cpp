@@ -1,7 +1,9 @@
 #include "openai.hpp"
 
 #include <openssl/crypto.h>
+#include <strings.h>
 
+#include <algorithm>
 #include <ctime>
 #include <utility>
 
@@ -33,8 +35,9 @@ class openai_service final : public http_service {
     const bool names_model = path.starts_with("/v1/models/");
     if (!completes && !names_model && path != "/health" && path != "/metrics" && path != "/v1/models")
       throw api_error(404, fmt::format("there is nothing at {:.100}", path));
-    if (header.method != (completes ? "POST" : "GET"))
-      throw api_error(405, fmt::format("{:.100} takes {}", path, completes ? "POST" : "GET"));
+    if (completes ? header.method != "POST" : header.method != "GET" && header.method != "HEAD")
+      return api_error(405, fmt::format("{:.100} takes {}", path, completes ? "POST" : "GET"))
+          .output(completes ? "Allow: POST\r\n" : "Allow: GET, HEAD\r\n");
     if (completes) return std::nullopt;
     if (path == "/metrics")
       return http_output{counts_->text(llm_.stats(), llm_.info().limits.pages), 200,
@@ -74,14 +77,21 @@ class openai_service final : public http_service {
   void count(int status) override { counts_->count_response(status); }
 
  private:
+  /// Empty for another scheme. A scheme's name may be in any case.
+  static std::string_view bearer_token(const std::string& authorization) {
+    constexpr std::size_t scheme_size = 7;
+    if (strncasecmp(authorization.c_str(), "Bearer ", scheme_size) != 0) return {};
+    return std::string_view(authorization)
+        .substr(std::min(authorization.find_first_not_of(' ', scheme_size), authorization.size()));
+  }
+
   void authorize(const http_request& header) const {
     // Any page that the user visits could otherwise use a server on loopback.
     if (key_.empty() && header.has_origin)
       throw api_error(403, "web pages may call only a server that has an API key");
-    const std::string expected = "Bearer " + key_;
-    const std::string& given = header.authorization;
+    const std::string_view given = bearer_token(header.authorization);
     if (!key_.empty() &&
-        (given.size() != expected.size() || CRYPTO_memcmp(given.data(), expected.data(), given.size()) != 0))
+        (given.size() != key_.size() || CRYPTO_memcmp(given.data(), key_.data(), given.size()) != 0))
       throw api_error(401, "the API key is missing or wrong", {}, "invalid_api_key");
   }
 
