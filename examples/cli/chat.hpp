@@ -64,11 +64,12 @@ struct chat_command {
     const bool interactive = isatty(STDIN_FILENO) != 0;
     if (interactive) std::cerr << "Ctrl-C stops a reply, /clear starts afresh, and Ctrl-D leaves.\n";
     for (std::string line; std::cerr << (interactive ? "> " : ""), std::getline(std::cin, line);) {
+      drop_byte_order_mark(line);
       if (line.ends_with('\r')) line.pop_back();
       try {
         if (line == "/clear") {
           talk = stagecraft::conversation(llm, system, options);
-        } else if (!line.empty()) {
+        } else if (line.find_first_not_of(" \t") != std::string::npos) {
           reply(talk, line);
         }
       } catch (const stagecraft::error& problem) {

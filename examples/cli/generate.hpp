@@ -22,6 +22,8 @@ inline std::vector<std::string> read_prompts(const std::string& path) {
   for (std::string line; std::getline(lines, line);) {
     ++number;
     if (line.find_first_not_of(" \t\r") == std::string::npos) continue;
+    stagecraft::require(!line.starts_with('['),
+                        R"({}, line {} starts an array; write one {{"prompt": ...}} a line)", path, number);
     const auto entry = stagecraft::config::from_text(line, fmt::format("{}, line {}", path, number));
     for (const char* key : {"max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "n",
                             "logprobs", "repetition_penalty", "frequency_penalty", "presence_penalty"}) {
@@ -113,6 +115,7 @@ struct generate_command {
     std::optional<stagecraft::language_model> llm;
     if (model.is_parallel()) llm.emplace(model.load());
     const std::vector<std::string> prompts = read_prompts(prompts_file);
+    if (prompts.empty()) model.options.events.warn(prompts_file + " has no prompts");
     if (!llm) llm.emplace(model.load());
     std::map<std::size_t, std::string> early;
     std::size_t printed = 0;

@@ -30,7 +30,12 @@ inline void write_file(const std::filesystem::path& path, std::string_view text)
 
 inline constexpr std::size_t max_input_bytes = std::size_t{1} << 30U;
 
-/// All of a stream, without the byte-order mark that some editors add.
+/// Some editors start a file with one.
+inline void drop_byte_order_mark(std::string& text) {
+  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+}
+
+/// All of a stream, without a byte-order mark.
 inline std::string read_all(std::istream& input, std::string_view name) {
   std::string text;
   for (std::string piece(1U << 16U, '\0'); input;) {
@@ -40,7 +45,8 @@ inline std::string read_all(std::istream& input, std::string_view name) {
                         max_input_bytes);
   }
   stagecraft::require(input.eof(), "cannot read {}", name);
-  return text.starts_with("\xEF\xBB\xBF") ? text.substr(3) : text;
+  drop_byte_order_mark(text);
+  return text;
 }
 
 /// Shows work that lasts: as a bar on a terminal, else as a line every few seconds.

@@ -174,6 +174,10 @@ TEST_F(Cli, GenerateRunsAFileInOrder) {
   expect_failure(command + " --prompts p.jsonl", "line 2: prompt is missing");
   write_file(folder / "p.jsonl", "\n{\"prompt\": \"one\", \"max_tokens\": 2}\n");
   expect_failure(command + " --prompts p.jsonl", "line 2: max_tokens");
+  write_file(folder / "p.jsonl", "[\n{\"prompt\": \"one\"}\n]");
+  expect_failure(command + " --prompts p.jsonl", "line 1 starts an array");
+  write_file(folder / "p.jsonl", "\r\n");
+  EXPECT_THAT(run(command + " --prompts p.jsonl").err, HasSubstr("p.jsonl has no prompts"));
 }
 
 TEST_F(Cli, TokenizeRendersAChatWithItsGenerationPrompt) {
@@ -193,8 +197,9 @@ TEST_F(Cli, ChatRepliesToEachLineAndRemembersUntilCleared) {
     return run_json("generate --max-tokens 4 --model m --prompts p.jsonl")["text"].get<std::string>();
   };
   const std::string first = complete("be;one;");
-  EXPECT_EQ(run("chat --system be --max-tokens 4 --model m", "one\n\ntwo\r\n/clear\none").out,
-            fmt::format("{0}\n{1}\n{0}\n", first, complete("be;one;" + first + ";two;")));
+  EXPECT_EQ(
+      run("chat --system be --max-tokens 4 --model m", "\xEF\xBB\xBFone\n\n \t\r\ntwo\r\n/clear\none").out,
+      fmt::format("{0}\n{1}\n{0}\n", first, complete("be;one;" + first + ";two;")));
   std::filesystem::remove(folder / "m/chat_template.jinja");
   expect_failure("chat --model m", "no chat template");
 }
