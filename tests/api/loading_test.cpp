@@ -192,6 +192,34 @@ TEST_P(Loading, AnAdapterBesideTheWeightsIsPointedOut) {
   EXPECT_THAT(warnings, testing::HasSubstr("also holds an adapter"));
 }
 
+TEST_P(Loading, BansThatAreNotAppliedGetAWarningUnlessTheyAreEmpty) {
+  std::string warnings;
+  options.events.on_warning = [&](std::string_view text) { warnings += text; };
+  const checkpoint_copy copy("qwen3");
+  copy.edit("generation_config.json", {{"no_repeat_ngram_size", 0}, {"suppress_tokens", json::array()}});
+  static_cast<void>(load(copy));
+  EXPECT_EQ(warnings, "");
+  copy.edit("generation_config.json", {{"no_repeat_ngram_size", 3}});
+  static_cast<void>(load(copy));
+  EXPECT_THAT(warnings, testing::HasSubstr("sets no_repeat_ngram_size"));
+}
+
+TEST_P(Loading, ACachedPrefixThatHasLeftTheWindowMatchesAColdRun) {
+  const checkpoint_copy copy("mistral");
+  copy.edit("config.json", {{"sliding_window", 16}});
+  options.load_tokenizer = false;
+  std::vector<token_id> ids(256);
+  for (int i = 0; i < std::ssize(ids); ++i) ids[i] = i * i % 67;
+  language_model llm = load(copy);
+  llm.generate(ids, {.max_tokens = 1});
+  ids.resize(96);
+  ids.insert(ids.end(), {5, 4, 3});
+  const generate_options settings{.max_tokens = 8, .ignore_eos = true, .logprobs = 2};
+  const generation warm = llm.generate(ids, settings);
+  EXPECT_EQ(warm.usage.cached_tokens, 64);
+  EXPECT_TRUE(warm.logprobs == load(copy).generate(ids, settings).logprobs);
+}
+
 // The reference is PEFT in fp32 with the adapter unmerged, so the model's tensors are widened first.
 TEST(Adapters, GiveTheLogitsOfPeft) {
   for (const std::string name :

@@ -30,7 +30,7 @@ inline std::vector<token_id> read_end_tokens(const std::filesystem::path& folder
   const config generation = read_generation_config(folder);
   for (const std::string_view key :
        {"suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "no_repeat_ngram_size"}) {
-    if (generation.has(key))
+    if (generation.is_on(key) && generation.as_json(key) != "0")
       events.warn(fmt::format("{} sets {}, which is not applied", generation.origin(), key));
   }
   return (generation.has("eos_token_id") ? generation : file).token_ids("eos_token_id");

@@ -1,8 +1,10 @@
 #include "stagecraft/kernels/cpu/attention.hpp"
 
 #include <array>
+#include <utility>
 
 #include "kernels/cpu/cpu_fixture.hpp"
+#include "stagecraft/dispatch/host.hpp"
 #include "stagecraft/kernels/native/attention.hpp"
 #include "support/ragged_batch.hpp"
 
@@ -73,8 +75,8 @@ TEST_P(CpuKernels, AttentionMatchesItsTwinAndItselfInAnyChunks) {
     EXPECT_TRUE(run(several, 2, true) == prefill);
 
     std::vector<float> rows = input.floats();
-    std::vector<float> keys(cached * shape.head_size);
-    std::vector<float> values(keys.size());
+    std::vector<float> keys(cached * shape.head_size, NAN);
+    std::vector<float> values = keys;
     std::vector<float> expected(prefill.size());
     const kv_cache_view cache{keys.data(), values.data(), shape.kv_heads, shape.head_size, page_tokens};
     native_kernels::transform_heads(
@@ -94,6 +96,42 @@ TEST_P(CpuKernels, AttentionMatchesItsTwinAndItselfInAnyChunks) {
   check(sliding_window(100), {2, 1, 80}, {600});
   check(both{sliding_window(1), sinks{sink_scores.data()}}, {4, 2, 22}, {260, 33});
   check(both{alibi(5), soft_cap(4)}, {5, 1, 32}, {300});
+  check(sliding_window(4), {2, 1, 32}, {10});
+  for (const auto& [heads, kv_heads] : {std::pair(40, 8), {24, 4}, {28, 4}, {64, 4}})
+    check(causal{}, {heads, kv_heads, 32}, {13});
+}
+
+TEST_P(CpuKernels, AttentionAndItsTwinReachAPagePast31BitsOfOffset) {
+  constexpr head_shape shape{8, 8, 128};
+  constexpr int page_tokens = 32;
+  constexpr int far_page = 70000;
+  constexpr std::size_t elements = std::size_t{far_page + 1} * page_tokens * 8 * 128;
+  static_assert(elements > std::size_t{1} << 31U);
+  constexpr int tokens = 13;
+  const typed_values input = noise(tokens * shape.qkv_width());
+  cpu_kernels::runtime host(type, 1, set);
+  const auto attend_in = [&](int page, bool is_twin) {
+    // Only the pages that are touched take memory.
+    const buffer keys = map_zeros(elements * sizeof(float), 0);
+    const buffer values = map_zeros(elements * sizeof(float), 0);
+    const kv_cache_view cache{keys.get(), values.get(), shape.kv_heads, shape.head_size, page_tokens};
+    typed_values rows(is_twin ? element_type::f32 : type, input.floats());
+    typed_values output(rows.type, std::vector<float>(tokens * shape.query_width(), NAN));
+    const attention_call<causal> call{
+        rows.rows(shape.qkv_width()), shape, cache, output.rows(shape.query_width()), {}};
+    const ragged_batch batch({{0, tokens, {page}}});
+    const batch_view view = batch.view(batch.words.data());
+    if (is_twin) {
+      native_kernels::transform_heads({call.input, shape, {}, cache, call.input}, {view});
+      native_kernels::attend(call, {view});
+    } else {
+      const cpu::step on = host.begin(view);
+      cpu_kernels::transform_heads({call.input, shape, {}, cache, call.input}, on);
+      kernel_for(cpu{}, call)(call, on);
+    }
+    return output.floats();
+  };
+  for (const bool is_twin : {false, true}) EXPECT_TRUE(attend_in(far_page, is_twin) == attend_in(0, is_twin));
 }
 
 }  // namespace stagecraft::test
