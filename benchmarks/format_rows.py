@@ -8,6 +8,7 @@ import torch_peers
 from program import stagecraft
 
 FORMATS = {
+    "default": [],
     "plain": ["--pack-weights=off"],
     "packed": ["--pack-weights=on"],
     "heavy tails": ["--pack-weights=on", "--heavy-tails"],
@@ -18,8 +19,8 @@ FORMATS = {
 }
 # One sequence, as a multiple of the speed of compiled PyTorch in bf16.
 TARGETS = {
-    "llama-3.2-1b": {"packed": 1.45, "heavy tails": 1.45, "fp8": 1.8, "int4": 2.2},
-    "llama-3.1-8b": {"packed": 1.4, "heavy tails": 1.4, "fp8": 1.9, "int4": 3.0},
+    "llama-3.2-1b": {"default": 1.45, "packed": 1.45, "heavy tails": 1.45, "fp8": 1.8, "int4": 2.2},
+    "llama-3.1-8b": {"default": 1.4, "packed": 1.4, "heavy tails": 1.4, "fp8": 1.9, "int4": 3.0},
 }
 # Published for the 8B shape in FP8 on an H100, with 128 tokens in and 128 out. It was not run here.
 TENSORRT_LLM_TOKENS_PER_S = 28_300
@@ -46,7 +47,10 @@ def format_rows(wanted: str) -> Iterator[str]:
                 f" 2048 prompt tokens {2048e3 / many['prefill_tokens_per_s']:.1f} ms"
             )
     if wanted in "formats throughput":
-        for cache, flags in {"bf16": [], "FP8": ["--fp8-cache"]}.items():
+        for setting, flags in {
+            "an INT8 head": ["--quantize-head=int8"],
+            "an FP8 cache": ["--fp8-cache"],
+        }.items():
             report = bench(
                 "llama-3.1-8b",
                 1024,
@@ -58,4 +62,4 @@ def format_rows(wanted: str) -> Iterator[str]:
                 runs=1,
             )
             rate = f"{report['output_tokens_per_s']:.0f} output tokens/s"
-            yield f"llama-3.1-8b fp8 inputs, cache in {cache}: {rate}, target {TENSORRT_LLM_TOKENS_PER_S}"
+            yield f"llama-3.1-8b fp8 inputs and {setting}: {rate}, target {TENSORRT_LLM_TOKENS_PER_S}"

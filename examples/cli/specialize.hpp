@@ -82,6 +82,7 @@ struct specialize_command {
   static std::string formats_line(const stagecraft::model_outline& outline) {
     std::set<std::string_view> names(outline.info.formats.begin(), outline.info.formats.end());
     for (const auto& [name, matrix] : outline.quantized) names.insert(matrix.coded.coding.format->name);
+    names.erase(stagecraft::packed_format::name);  // A packed head gains 2%, for far more kernels to compile.
     if (names.empty()) return "";
     return fmt::format("  using formats = stagecraft::format_list<stagecraft::{}_format>;\n",
                        fmt::join(names, "_format, stagecraft::"));

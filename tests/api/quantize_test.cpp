@@ -213,8 +213,21 @@ TEST(PackedWeights, AreTheDefaultOnlyForLargeHeadsOrInSmallSteps) {
   EXPECT_THAT(formats(4096, {.max_batch_tokens = 64, .pack_weights = false}), ElementsAre());
   EXPECT_THAT(formats(4096, {.type = element_type::f16, .max_batch_tokens = 64}), ElementsAre());
   EXPECT_THAT(formats(4096, {}), ElementsAre());
-  EXPECT_THAT(formats(1024, {}, 32000), ElementsAre("packed"));
+  EXPECT_THAT(formats(2048, {}, 32000), ElementsAre("packed"));
+  EXPECT_THAT(formats(1024, {}, 32000), ElementsAre());
   EXPECT_THAT(formats(1024, {.max_batch_tokens = 64}), ElementsAre());
+}
+
+TEST(PackedWeights, AreNotHeldBesideACopyForAUsersKernel) {
+  const config tied = config::from_text(
+      R"({"model_type": "llama", "dtype": "bfloat16", "num_hidden_layers": 1, "vocab_size": 32000,
+      "hidden_size": 2048, "intermediate_size": 64, "num_attention_heads": 16, "tie_word_embeddings": true})",
+      "a shape");
+  load_options options;
+  EXPECT_THAT(inspect(tied, options).info.formats, ElementsAre("packed"));
+  options.ops.add<dry_run, embedding_call>({"embedding", "mine"},
+                                           [](const embedding_call&, const dry_run::step&) {});
+  EXPECT_EQ(inspect(tied, options).info.memory, inspect(tied, {.pack_weights = false}).info.memory);
 }
 
 TEST(PackedWeights, ChangeNoBitOfAnyFamily) {

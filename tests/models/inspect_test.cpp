@@ -251,7 +251,7 @@ TEST(Inspect, UnderstandsOrRefusesPublishedConfigs) {
   const std::filesystem::path folder = STAGECRAFT_SHARED_DIR "/data/configs";
   if (!std::filesystem::exists(folder)) GTEST_SKIP() << folder << " is not there";
   const auto outline = [&](const std::string& name) {
-    return inspect(config::from_file(folder / (name + ".json")));
+    return inspect(config::from_file(folder / (name + ".json")), {.pack_weights = false});
   };
   // As transformers counts them, apart from Baichuan. Tied weights are held once, whatever the regime.
   const std::map<std::string, std::int64_t> parameters{

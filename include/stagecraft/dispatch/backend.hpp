@@ -103,11 +103,17 @@ struct backend_facts {
   bool falls_back_to_native;
   std::span<const std::string_view> unused_ops;
   std::span<const weight_format* const> formats;
+  bool is_stock_gpu = false;  ///< It is the library's own `cuda`, not a tag derived from that.
 
   template <class Backend>
   static backend_facts of() {
-    return {Backend::name,       Backend::vendor,      step_of<Backend>(), Backend::falls_back_to_native,
-            Backend::unused_ops, Backend::formats::all};
+    return {Backend::name,
+            Backend::vendor,
+            step_of<Backend>(),
+            Backend::falls_back_to_native,
+            Backend::unused_ops,
+            Backend::formats::all,
+            std::is_same_v<Backend, cuda> || std::is_same_v<Backend, dry_run>};
   }
 };
 

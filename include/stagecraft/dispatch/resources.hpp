@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -81,8 +82,14 @@ class resources {
                                                       stored_weight{view, need_.weight_bytes, use});
     if (is_new) need_.weight_bytes += round_up(bytes_of(view), buffer_alignment);
     entry->second.use = std::max(entry->second.use, use);
+    if (use == weight_use::other) read_plain_.insert(request.parts);
     view.data = at(entry->second.offset);
     return view;
+  }
+
+  /// Whether something reads it that cannot read codes. Coded, it would be held twice.
+  [[nodiscard]] bool is_read_plain(const weight_request& request) const {
+    return read_plain_.contains(request.parts);
   }
 
   /// Whether a product with the weight must first reorder or round its input.
@@ -167,6 +174,7 @@ class resources {
   memory_need need_;
   std::shared_ptr<const weight_codings> codings_;
   std::map<std::pair<weight_request, bool>, stored_weight> weights_;  ///< By whether it is coded, too.
+  std::set<std::vector<weight_part>> read_plain_;
   std::map<std::vector<float>, std::size_t> constants_;
   std::map<table_request, std::size_t> tables_;
   std::map<std::size_t, std::size_t> zeros_;

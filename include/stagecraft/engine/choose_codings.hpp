@@ -28,7 +28,7 @@ class coding_chooser {
     for (const auto& [request, use] : surveyed.uses()) {
       if (use != weight_use::product && use != weight_use::head) continue;
       std::optional<matrix_coding> coding = is_coded(request) ? stored(request) : made(request, use);
-      if (!coding) continue;
+      if (!coding || (coding->coding.format->is_lossless() && surveyed.is_read_plain(request))) continue;
       allow_coarse_inputs(*coding, request.columns);
       all.emplace(request.parts, *std::move(coding));
     }
@@ -148,8 +148,10 @@ class coding_chooser {
         std::int64_t{request.parts.front().rows} * request.columns < least_values)
       return false;
     // A long prompt takes 7% more time with every matrix packed, but the head sees only its last token.
-    return (use == weight_use::head || options_.max_batch_tokens <= device_.most_packed_tokens) &&
-           packs_well(request);
+    // Narrower heads gain nothing, and a user's tag may have kernels that read only plain ones.
+    const bool is_wide_head =
+        use == weight_use::head && request.columns >= 2048 && definition_.backend.is_stock_gpu;
+    return (is_wide_head || options_.max_batch_tokens <= device_.most_packed_tokens) && packs_well(request);
   }
 
   /// A matrix with many zeros, such as a pruned one, would be slower packed. Some rows from its middle tell.

@@ -102,7 +102,7 @@ class leading_model final : public model {
     require(taps.empty(), "keys cannot be tapped in a model that runs on several ranks");
     require(queued_ == 0, "trace: a step is queued");
     std::vector<tapped_key> keys{{"logits", "", -1, info_.vocab_size, {}}};
-    for (const chunk& piece : traced_pieces(part, info_.limits.outputs)) {
+    for (const chunk& piece : traced_pieces(part, std::min(info_.limits.outputs, info_.limits.scored))) {
       submit({&piece, 1});
       wait();
       const std::vector<float> values = logits(0, piece.outputs);

@@ -96,7 +96,8 @@ struct load_options {
 
   quantize_options quantize = {};
   /// Whether the GPU holds bf16 matrices as `packed_format`, which changes no bit of any result. By default
-  /// it does for large ones, if `max_batch_tokens` allows no step that would be slower.
+  /// it does for a large head, and for all large ones if `max_batch_tokens` allows no step that would be
+  /// slower.
   std::optional<bool> pack_weights = {};
 
   model_share share = {};  ///< `load_parallel` sets it.

@@ -164,12 +164,15 @@ class lowered_model {
   [[gnu::cold]] void take_codings(weight_codings codings) {
     const target device = memory_.device();
     // A user's kernel gets plain weights, so a table that only such a kernel multiplies stays plain for its
-    // lookup too.
+    // lookup too. Nor is one packed that such a kernel looks up.
     if (!rules_.choices.kernels.empty()) {
       plan discarded;
       lower(memory_, twin_, {}, discarded, {});
       for (const auto& [request, use] : memory_.uses()) {
-        if (use == weight_use::lookup) codings.erase(request.parts);
+        const auto coded = codings.find(request.parts);
+        if (coded == codings.end()) continue;
+        const bool is_packed = coded->second.coding.format->is_lossless();
+        if (use == weight_use::lookup || (is_packed && memory_.is_read_plain(request))) codings.erase(coded);
       }
     }
     memory_ = {device, memory_.limits(), codings, arenas()};

@@ -147,7 +147,7 @@ class scheduler {
     const int pages = std::min(static_cast<int>(of.pages_.size()) + pool_.available(),
                                pages_for(of.computed_) + entries_left_);
     const int length = std::min(pages * limits_.page_tokens, of.planned_length);
-    return std::min({left_.tokens, left_.outputs, length - of.computed_});
+    return std::min({left_.tokens, left_.outputs, scored_left(), length - of.computed_});
   }
 
   /// Lengthens a part by guesses that it has room for, each an output. They count for nothing, and so are
@@ -175,6 +175,10 @@ class scheduler {
   }
 
  private:
+  [[nodiscard]] int scored_left() const {
+    return std::max(limits_.scored - (limits_.outputs - left_.outputs), 0);
+  }
+
   [[nodiscard]] int pages_for(int tokens) const { return ceil_div(tokens, limits_.page_tokens); }
   [[nodiscard]] bool has_room() const { return left_.sequences > 0 && left_.tokens > 0 && left_.outputs > 0; }
   static int known_tokens(const token_sequence& of) {
@@ -223,8 +227,7 @@ class scheduler {
     const int plain = next.next_output - next.computed_;
     if (plain > 0 && (next.outputs_apart || next.next_output + 1 < known_tokens(next)))
       count = std::min(count, plain);
-    const int scored_left = std::max(limits_.scored - (limits_.outputs - left_.outputs), 1);
-    count = std::min(count, plain + std::min(left_.outputs, scored_left));
+    count = std::min(count, plain + std::min(left_.outputs, std::max(scored_left(), 1)));
     const int end = next.computed_ + count;
     if (pages_for(end) > entries_left_) return;
     const int outputs = std::max(0, end - next.next_output);

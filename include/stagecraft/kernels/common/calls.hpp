@@ -67,7 +67,8 @@ struct linear_call {
   const void* bias = nullptr;
   Tail tail = {};
   tensor output = {};
-  /// Of the input's size, if that must be reordered or rounded for the weight first.
+  /// Of the input's size, if that must be reordered or rounded for the weight first. A reordered one has no
+  /// norm; a rounded one may, at any number of rows.
   void* scratch = nullptr;
 
   template <class OtherTail>

@@ -56,7 +56,9 @@ void attend(const decode_attention_call<Variant>& call, const batch_view& batch,
           batch.sequences, batch.tokens);
   if (batch.tokens == 0) return;
   if constexpr (is_fp8<Cached> && HeadSize <= 128) {
-    if (warp_attention_tuning::pays(call.shape, batch, queue.processors()) &&
+    // The transformed queries wait in the output, which must have no other columns.
+    if (call.output.width == call.shape.query_width() &&
+        warp_attention_tuning::pays(call.shape, batch, queue.processors()) &&
         has_warp_attention<T, HeadSize, Variant>(call, queue)) {
       transform_heads<T>({call.input, call.shape, call.transform, call.cache, call.output}, batch, queue);
       attention_call<Variant> transformed = call;

@@ -209,6 +209,8 @@ linear_maps map_linear(const linear_call<Tail>& call, const linear_tiling& tilin
 template <class T, class Formats = plain_weights, bool Runs = false, class Tail>
 void launch_hopper_linear(const linear_call<Tail>& call, const linear_tiling& tiling, launcher& queue) {
   const chunk_access access(Formats{}, call.weight);
+  require(tile_choice::is_narrow(tiling.width) || tiling.stages >= 3,
+          "linear: a wide tile needs three stages, not {}", tiling.stages);
   queue.launch(
       hopper_linear_for<T, Tail, Runs>(Formats{}, access.format, tiling.width),
       {dim3(tiling.blocks), (tiling.groups + 1) * warp_group::threads, tiling.shared_bytes(), tiling.cluster},

@@ -52,7 +52,7 @@ struct integer_levels {
     return -static_cast<float>(zero + (is_bf16<T> ? 0 : 1024 >> place)) * unit(place);
   }
 
-  __device__ static pair_of<T> of(std::uint32_t bytes, int place, pair_of<T> stored_zeros) {
+  __device__ static pair_of<T> of(std::uint32_t bytes, int place, const pair_of<T>& stored_zeros) {
     const std::uint32_t mask = (((1U << Bits) - 1) << place) * 0x10001U;
     const std::uint32_t factor = is_bf16<T> ? 0x7f00U : 0x3c00U - (place << 10);  // 2^127, or 2^-place
     return __hfma2(as_pair<T>(is_bf16<T> ? bytes & mask : mask_and_flip(bytes, mask, 0x64006400U)),
