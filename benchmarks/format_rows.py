@@ -39,7 +39,7 @@ def format_rows(wanted: str) -> Iterator[str]:
         torch.cuda.empty_cache()
         for name, flags in FORMATS.items():
             one_ms = 1e3 / bench(shape, 1, 128, 128, *flags)["decode_tokens_per_s"]
-            many = bench(shape, 64, 32, 32, *flags)
+            many = bench(shape, 64, 32, 24, *flags)
             target = f" (target {targets[name]}x)" if name in targets else ""
             yield (
                 f"{shape} {name:<12} {one_ms:.3f} ms, {peer_ms / one_ms:.2f}x the peer{target};"

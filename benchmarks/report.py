@@ -12,7 +12,7 @@ from engine_rows import engine_rows
 from format_rows import format_rows
 from program import PROGRAM, stagecraft, streamed_elements
 from sampling_rows import sampling_rows
-from startup import measure_startup
+from startup import startup_rows
 from zoo_rows import zoo_rows
 
 # Batch-1 decode, as a multiple of compiled PyTorch's speed.
@@ -59,8 +59,7 @@ def gpu_rows(wanted: str) -> Iterator[str]:
     if wanted in "sampling":
         yield from sampling_rows(PROGRAM.parent)
     yield from (context_row(shape, bandwidth) for shape in GPU_TARGETS if wanted in f"context {shape}")
-    if wanted in "startup llama-3.2-1b":
-        yield measure_startup(PROGRAM, stagecraft("inspect", "llama-3.2-1b"))
+    yield from startup_rows(wanted)
     yield from zoo_rows(wanted, bandwidth)
 
 
