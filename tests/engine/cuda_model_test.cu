@@ -143,10 +143,17 @@ TEST_F(Cuda, CacheOffsetsPass32Bits) {
   EXPECT_TRUE(logits(load_folder(folder, options)) == expected);
 }
 
-TEST_F(Cuda, DestroyingAModelReturnsItsMemory) {
-  std::vector<std::size_t> free(10);
+TEST_F(Cuda, FiftyRoundsOfTwoModelsAtOnceReturnTheirMemory) {
+  options.cache_tokens = 1 << 16;
+  const auto tokens = [&] {
+    return load_folder(folder, options).generate("abc", {.max_tokens = 4}).token_ids;
+  };
+  const std::vector<token_id> alone = tokens();
+  std::vector<std::size_t> free(50);
   for (std::size_t& bytes : free) {
-    load_folder(folder, options).generate("abc");
+    auto other = std::async(std::launch::async, tokens);
+    EXPECT_EQ(tokens(), alone);
+    EXPECT_EQ(other.get(), alone);
     std::size_t total = 0;
     cuda_kernels::check(cudaMemGetInfo(&bytes, &total), "querying memory");
   }
