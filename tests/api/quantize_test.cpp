@@ -13,6 +13,7 @@
 
 #include "guides/own_format.hpp"
 #include "stagecraft/checkpoint/memory_tensors.hpp"
+#include "stagecraft/kernels/common/calls.hpp"
 #include "support/backends.hpp"
 #include "support/errors.hpp"
 #include "support/quantized_fixtures.hpp"

@@ -132,10 +132,15 @@ __device__ void move_boxes(const linear_block<Tokens, false>& block, const linea
 
 #endif
 
-/// Empty, and so without static shared memory, unless it is compiled for sm_90a. A narrow one is bounded to
-/// 128 registers, so that two blocks of one group can share a processor.
+/// A narrow kernel is bounded to 128 registers, so that two blocks of one group can share a processor. That
+/// leaves none for a user's tail beside coded weights.
+template <class Formats, int Tokens, class Tail>
+inline constexpr int hopper_linear_bound =
+    tile_choice::is_narrow(Tokens) && (is_plain<Formats> || std::same_as<Tail, epilogue<>>) ? 512 : 384;
+
+/// Empty, and so without static shared memory, unless it is compiled for sm_90a.
 template <class T, class Formats, int Tokens, class Tail, bool Runs>
-__global__ __launch_bounds__(tile_choice::is_narrow(Tokens) ? 512 : 384, 1) void hopper_linear_kernel(
+__global__ __launch_bounds__((hopper_linear_bound<Formats, Tokens, Tail>), 1) void hopper_linear_kernel(
     [[maybe_unused]] const __grid_constant__ linear_maps maps,
     [[maybe_unused]] const __grid_constant__ linear_call<Tail> call,
     [[maybe_unused]] const __grid_constant__ linear_tiling tiling,

@@ -48,10 +48,14 @@ __device__ inline float add_slices(const float* sums) {
   return a.x + a.y + a.z + a.w + b.x + b.y + b.z + b.w;
 }
 
+/// The blocks for one token that a processor's registers must hold.
+template <class Formats, class Sites>
+inline constexpr int few_blocks = is_plain<Formats> ? 4 : (std::same_as<Sites, whole_weight> ? 3 : 2);
+
 /// `Tokens` is 1, which gets the shortest code, or else the most that there may be.
 template <class T, class Formats, int Tokens, class Tail, class Sites>
 __global__
-__launch_bounds__(slice_threads, Tokens > 1 ? 2 : (is_plain<Formats> ? 4 : 3)) void linear_few_kernel(
+__launch_bounds__(slice_threads, (Tokens > 1 ? 2 : few_blocks<Formats, Sites>)) void linear_few_kernel(
     const __grid_constant__ linear_call<Tail> call, const __grid_constant__ few_geometry geometry,
     const __grid_constant__ chunk_access access, const __grid_constant__ Sites site_of) {
   using namespace gpu_layout;
