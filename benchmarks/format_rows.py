@@ -40,11 +40,12 @@ def format_rows(wanted: str) -> Iterator[str]:
         for name, flags in FORMATS.items():
             one_ms = 1e3 / bench(shape, 1, 128, 128, *flags)["decode_tokens_per_s"]
             many = bench(shape, 64, 32, 24, *flags)
+            prompt = bench(shape, 1, 2048, 2, *flags, runs=5)
             target = f" (target {targets[name]}x)" if name in targets else ""
             yield (
                 f"{shape} {name:<12} {one_ms:.3f} ms, {peer_ms / one_ms:.2f}x the peer{target};"
                 f" batch 64 {64e3 / many['decode_tokens_per_s']:.2f} ms;"
-                f" 2048 prompt tokens {2048e3 / many['prefill_tokens_per_s']:.1f} ms"
+                f" 2048 prompt tokens {2048e3 / prompt['prefill_tokens_per_s']:.1f} ms"
             )
     if wanted in "formats throughput":
         for setting, flags in {

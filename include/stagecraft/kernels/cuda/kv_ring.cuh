@@ -97,25 +97,30 @@ class kv_ring {
   }
 
   /// As `push<true>`, from a cache in FP8. The bytes land in the slot's second half, and are widened from the
-  /// front.
+  /// front. The rest becomes zeros.
   __device__ void push_widened(const kv_cache_view& cache, const cached_run& run) {
     constexpr int vectors = gpu_layout::key_tile(HeadSize) * HeadSize / 8;
     barriers_.wait_until_empty(next_);
     auto* const slot = reinterpret_cast<uint4*>(data(next_));
     uint4* const landing = slot + (vectors / 2);
+    // Each lane finds one piece of 16 keys.
+    const std::int64_t own = lane_index() * 16 < run.count
+                                 ? cache.offset(run.pages, run.first + (lane_index() * 16), run.kv_head)
+                                 : 0;
+    const int pieces = ceil_div(run.count, 16);
 #pragma unroll 1
-    for (int first = 0; first < run.count; first += 16) {
-      const auto* source = reinterpret_cast<const uint4*>(
-          static_cast<const cached_fp8*>(run.pool) + cache.offset(run.pages, run.first + first, run.kv_head));
+    for (int piece = 0; piece < pieces; ++piece) {
+      const auto* source = reinterpret_cast<const uint4*>(static_cast<const cached_fp8*>(run.pool) +
+                                                          __shfl_sync(all_lanes, own, piece));
 #pragma unroll
       for (int i = 0; i < HeadSize; i += warp_size)
-        copy_async(landing + (first * HeadSize / 16) + i + lane_index(), source + i + lane_index());
+        copy_async(landing + (piece * HeadSize) + i + lane_index(), source + i + lane_index());
     }
     finish_copies();
     __syncwarp();
     constexpr int together = 4;
 #pragma unroll 1
-    for (int i = lane_index(); i < vectors; i += together * warp_size) {
+    for (int i = lane_index(); i < pieces * 2 * HeadSize; i += together * warp_size) {
       uint2 bytes[together];
 #pragma unroll
       for (int j = 0; j < together; ++j)
@@ -124,6 +129,7 @@ class kv_ring {
 #pragma unroll
       for (int j = 0; j < together; ++j) slot[i + (j * warp_size)] = widen_fp8<T>(bytes[j]);
     }
+    for (int i = (pieces * 2 * HeadSize) + lane_index(); i < vectors; i += warp_size) slot[i] = {0, 0, 0, 0};
     publish_to_async();
     const phase_barrier full = barriers_.full(next_.slot);
     if (lane_index() == 0) full.arrive();
