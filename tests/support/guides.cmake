@@ -2,7 +2,7 @@
 # A block of code after "<!-- from PATH -->" in the docs must stand in that file, apart from its white space.
 cmake_minimum_required(VERSION 3.20)
 
-file(GLOB pages "${ROOT}/docs/*.md")
+file(GLOB pages "${ROOT}/README.md" "${ROOT}/docs/*.md")
 set(checked 0)
 foreach(page IN LISTS pages)
   file(READ "${page}" text)
