@@ -1,6 +1,6 @@
 # Finds MPI and NCCL. Both are optional: only the program's modules, and some tests and benchmarks, link them.
 set(MPI_CXX_SKIP_MPICXX ON)
-find_package(MPI COMPONENTS CXX)
+find_package(MPI COMPONENTS CXX)  # Test MPI_CXX_FOUND: the target MPI::MPI_CXX may exist without MPI.
 
 if(STAGECRAFT_CUDA)
   find_package(CUDAToolkit REQUIRED)

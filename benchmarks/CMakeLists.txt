@@ -15,7 +15,7 @@ target_link_libraries(benchmark_shard PRIVATE stagecraft_catalogue stagecraft::t
 add_custom_target(benchmarks)
 add_dependencies(benchmarks stagecraft_cli benchmark_tokenizer benchmark_applications benchmark_speculation benchmark_shard)
 
-if(TARGET MPI::MPI_CXX)
+if(MPI_CXX_FOUND)
   add_executable(benchmark_parallel EXCLUDE_FROM_ALL parallel.cpp)
   target_link_libraries(benchmark_parallel PRIVATE stagecraft_catalogue stagecraft::stagecraft stagecraft_warnings MPI::MPI_CXX)
   add_dependencies(benchmarks benchmark_parallel)

@@ -69,7 +69,7 @@ endforeach()
 # Ranks outnumber the cores, and a container may have only root.
 set(mpi_environment OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1
   OMPI_MCA_hwloc_base_binding_policy=none PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe)
-if(TARGET MPI::MPI_CXX)
+if(MPI_CXX_FOUND)
   add_executable(test_processes parallel/across_processes.cpp)
   target_link_libraries(test_processes PRIVATE stagecraft_test_support stagecraft_catalogue MPI::MPI_CXX
     $<TARGET_NAME_IF_EXISTS:stagecraft_nccl>)
@@ -106,6 +106,10 @@ add_executable(dump_tokens reference/dump_tokens.cpp)
 target_link_libraries(dump_tokens PRIVATE stagecraft::text stagecraft_warnings)
 
 add_subdirectory(package)
+
+add_test(NAME builds_without_mpi
+  COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}" "-DBUILD=${CMAKE_CURRENT_BINARY_DIR}/without_mpi"
+    -P "${CMAKE_CURRENT_SOURCE_DIR}/support/without_mpi.cmake")
 
 add_test(NAME guides
   COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}" -P "${CMAKE_CURRENT_SOURCE_DIR}/support/guides.cmake")
@@ -148,7 +152,7 @@ foreach(header IN LISTS headers)
   if(header MATCHES "/mpi_")
     list(TRANSFORM MPI_CXX_INCLUDE_DIRS PREPEND -I OUTPUT_VARIABLE more_includes)
   endif()
-  if((NOT STAGECRAFT_CUDA AND header MATCHES "\\.cuh$|/kernels/cuda/") OR (header MATCHES "/mpi_" AND NOT TARGET MPI::MPI_CXX)
+  if((NOT STAGECRAFT_CUDA AND header MATCHES "\\.cuh$|/kernels/cuda/") OR (header MATCHES "/mpi_" AND NOT MPI_CXX_FOUND)
       OR (header MATCHES "/nccl_" AND NOT TARGET stagecraft_nccl))
     add_skipped_test("compiles_alone.${header}")
   else()
