@@ -131,6 +131,7 @@ $<JOIN:${options},\n>
 " TARGET stagecraft_flags_probe)
 
 # Neither command generates code, and neither quotes source lines, which could match an expected text.
+# nvcc reads its output back, so each test names a file of its own.
 set(check_with_CXX "${CMAKE_CXX_COMPILER}" "@${CMAKE_CURRENT_BINARY_DIR}/flags_CXX.txt" -x c++ -fsyntax-only)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   list(APPEND check_with_CXX -fno-diagnostics-show-caret)
@@ -138,8 +139,7 @@ else()
   list(APPEND check_with_CXX -fno-caret-diagnostics)
 endif()
 set(check_with_CUDA "${CMAKE_CUDA_COMPILER}" --options-file "${CMAKE_CURRENT_BINARY_DIR}/flags_CUDA.txt"
-  -x cu -arch=sm_90a --ptx -fdevice-syntax-only --brief-diagnostics=true
-  -o "${CMAKE_CURRENT_BINARY_DIR}/discarded.ptx")
+  -x cu -arch=sm_90a --ptx -fdevice-syntax-only --brief-diagnostics=true)
 
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}/include"
   "${PROJECT_SOURCE_DIR}/include/*.hpp" "${PROJECT_SOURCE_DIR}/include/*.cuh")
@@ -158,7 +158,8 @@ foreach(header IN LISTS headers)
   else()
     set(source "${CMAKE_CURRENT_BINARY_DIR}/alone/${header}.cpp")
     file(CONFIGURE OUTPUT "${source}" CONTENT "#include \"${header}\"\n")
-    add_test(NAME "compiles_alone.${header}" COMMAND ${check_with_${language}} ${more_includes} "${source}")
+    add_test(NAME "compiles_alone.${header}" COMMAND ${check_with_${language}} ${more_includes} "${source}"
+      -o "${source}.discarded")
   endif()
 endforeach()
 
@@ -183,7 +184,8 @@ foreach(source IN LISTS must_fail_sources)
     if(language STREQUAL "CUDA" AND NOT STAGECRAFT_CUDA)
       add_skipped_test("${name}")
     else()
-      add_test(NAME "${name}" COMMAND "${CMAKE_COMMAND}" "-DCOMPILE=${check_with_${language}}"
+      add_test(NAME "${name}" COMMAND "${CMAKE_COMMAND}"
+        "-DCOMPILE=${check_with_${language}};-o;${CMAKE_CURRENT_BINARY_DIR}/${name}.discarded"
         "-DSOURCE=${source}" -P "${CMAKE_CURRENT_SOURCE_DIR}/support/must_fail.cmake")
     endif()
   endforeach()
